@@ -1,0 +1,17 @@
+module github.com/gpufs/gpufs
+
+go 1.26.8
+
+require (
+	github.com/ebitengine/purego v0.11.3
+	github.com/pierrec/lz4/v4 v4.2.0
+	github.com/stretchr/testify v1.12.1
+	golang.org/x/sys v0.51.0
+	gorgonia.org/cu v0.9.6
+)
+
+require (
+	github.com/google/uuid v1.1.1 // indirect
+	github.com/pkg/errors v0.9.1 // indirect
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+)

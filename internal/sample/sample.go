@@ -1,0 +1,113 @@
+// Package sample makes seeded data of the kinds that compressors treat differently, for tests.
+package sample
+
+import (
+	"encoding/binary"
+	"math/rand/v2"
+)
+
+// Kind is a family of data.
+type Kind struct {
+	Name string
+	fill func(r *rand.Rand, data []byte)
+}
+
+// Make returns size bytes. The same seed gives the same bytes.
+func (k Kind) Make(seed uint64, size int) []byte {
+	data := make([]byte, size)
+	k.fill(rand.New(rand.NewPCG(seed, uint64(size))), data)
+	return data
+}
+
+// The kinds that tests ask for by name.
+var (
+	Text   = Kind{"text", text}
+	Random = Kind{"random", alphabet(256)}
+)
+
+// Kinds lists them all.
+var Kinds = []Kind{
+	Text, Random,
+	{"zeros", func(*rand.Rand, []byte) {}},
+	{"two letters", alphabet(2)},
+	{"sixteen letters", alphabet(16)},
+	{"skewed letters", skewed},
+	{"runs", runs},
+	{"short period", period},
+	{"records", records},
+	{"copies", copies},
+	{"random, then a copy", lateCopy},
+}
+
+func alphabet(letters uint) func(*rand.Rand, []byte) {
+	return func(r *rand.Rand, data []byte) {
+		for i := range data {
+			data[i] = ^byte(r.UintN(letters))
+		}
+	}
+}
+
+func skewed(r *rand.Rand, data []byte) {
+	for i := range data {
+		data[i] = byte(r.ExpFloat64() * 2)
+	}
+}
+
+func text(r *rand.Rand, data []byte) {
+	words := make([][]byte, 300)
+	for i := range words {
+		for range 2 + r.IntN(9) {
+			words[i] = append(words[i], 'a'+byte(r.IntN(26)))
+		}
+		words[i] = append(words[i], " ,\n"[r.IntN(3)])
+	}
+	for len(data) > 0 {
+		data = data[copy(data, words[r.IntN(1+r.IntN(len(words)))]):]
+	}
+}
+
+// anyLength is as often short as long.
+func anyLength(r *rand.Rand, bits int) int { return 1 + r.IntN(1<<r.IntN(bits+1)) }
+
+func runs(r *rand.Rand, data []byte) {
+	for at := 0; at < len(data); {
+		letter := byte(r.Uint32())
+		for end := min(len(data), at+anyLength(r, 11)); at < end; at++ {
+			data[at] = letter
+		}
+	}
+}
+
+func period(r *rand.Rand, data []byte) {
+	length := min(len(data), 1+anyLength(r, 7))
+	Random.fill(r, data[:length])
+	for at := length; at < len(data); at++ {
+		data[at] = data[at-length]
+	}
+}
+
+func records(r *rand.Rand, data []byte) {
+	var record [24]byte
+	Random.fill(r, record[:])
+	for count := uint32(0); len(data) > 0; count++ {
+		binary.LittleEndian.PutUint32(record[:], count*8)
+		record[13] = byte(r.IntN(4))
+		data = data[copy(data, record[:]):]
+	}
+}
+
+func copies(r *rand.Rand, data []byte) {
+	for at := 0; at < len(data); {
+		fresh := min(len(data), at+anyLength(r, 9))
+		Random.fill(r, data[at:fresh])
+		offset, end := min(fresh, anyLength(r, 16)), min(len(data), fresh+anyLength(r, 10))
+		for at = fresh; at < end; at++ {
+			data[at] = data[at-offset]
+		}
+	}
+}
+
+func lateCopy(r *rand.Rand, data []byte) {
+	Random.fill(r, data)
+	copy(data[len(data)-min(len(data)/2, 400):], data)
+}
