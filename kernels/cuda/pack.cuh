@@ -1,0 +1,24 @@
+// Closes the gaps between compressed blocks, so that one copy brings a batch back.
+#pragma once
+#include "batch.cuh"
+#include "scan.cuh"
+
+constexpr u32 kPackThreads = 256;
+
+struct PackShared {
+  ScanSpace scan;
+  u32 job_slot;
+};
+
+// Moves each stored form from its block's offset in `scratch` to the next 16-byte boundary of `stored`.
+DEVICE void pack_batch(BATCH_ARGUMENTS) {
+  auto& shared = shared_memory<PackShared>();
+  for (JobQueue queue(ticket, count, shared.job_slot); queue.next();) {
+    u32 units = 0;
+    for (u32 i = thread_index(); i < queue.index; i += kPackThreads) units += divide_up(jobs[i].stored_length, 16);
+    u32 at = 16 * block_scan<Add, kPackThreads>(shared.scan, units).total;
+    Job& job = jobs[queue.index];
+    copy_aligned<kPackThreads>(stored + at, scratch + job.plain_at, job.stored_length);
+    if (thread_index() == 0) job.stored_at = at;
+  }
+}

@@ -1,0 +1,79 @@
+// Everything that the kernels take from CUDA. The GPU build needs only clang, with no CUDA headers; the host
+// build gets the same names from host/simt.h.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+
+using Bytes16 = u32 __attribute__((vector_size(16)));
+
+constexpr u32 kWarp = 32;
+
+#ifdef __CUDA__
+
+#define DEVICE __attribute__((device, always_inline)) inline
+#define DEVICE_TABLE __attribute__((device)) const
+#define KERNEL(threads, blocks_per_sm) \
+  extern "C" __attribute__((global, launch_bounds(threads, blocks_per_sm))) void
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("nounroll")
+
+extern __attribute__((shared)) Bytes16 dynamic_shared[];
+
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+DEVICE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
+DEVICE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+DEVICE u32 grid_size() { return __nvvm_read_ptx_sreg_nctaid_x(); }
+
+DEVICE void barrier() { __syncthreads(); }
+DEVICE bool barrier_any(bool vote) { return __nvvm_bar0_or(vote); }
+
+// All 32 lanes must make these calls together.
+DEVICE void warp_barrier() { __nvvm_bar_warp_sync(~0u); }
+DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
+DEVICE u32 shuffle(u32 value, u32 lane) { return __nvvm_shfl_sync_idx_i32(~0u, value, lane, 31); }
+// A lane with no neighbour at that distance gets its own value.
+DEVICE u32 shuffle_up(u32 value, u32 by) { return __nvvm_shfl_sync_up_i32(~0u, value, by, 0); }
+DEVICE u32 shuffle_down(u32 value, u32 by) { return __nvvm_shfl_sync_down_i32(~0u, value, by, 31); }
+
+DEVICE u32 atomic_exchange(u32* at, u32 value) { return __nvvm_atom_xchg_gen_i((int*)at, value); }
+DEVICE void atomic_or(u32* at, u32 value) { __nvvm_atom_or_gen_i((int*)at, value); }
+// Counts up to `last`, then starts again at zero.
+DEVICE u32 atomic_increment(u32* at, u32 last) { return __nvvm_atom_inc_gen_ui(at, last); }
+
+// The low word of high:low shifted right by bits % 32.
+DEVICE u32 funnel_right(u32 low, u32 high, u32 bits) {
+  u32 result;
+  asm("shf.r.wrap.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(bits));
+  return result;
+}
+
+// The number of zero bits above, or below, the set ones: 32 for zero.
+DEVICE u32 leading_zeros(u32 x) {
+  u32 result;
+  asm("clz.b32 %0, %1;" : "=r"(result) : "r"(x));
+  return result;
+}
+DEVICE u32 trailing_zeros(u32 x) { return leading_zeros(__builtin_bitreverse32(x)); }
+
+#else
+#include "../host/simt.h"
+#endif
+
+DEVICE u32 lane_index() { return thread_index() % kWarp; }
+DEVICE u32 warp_index() { return thread_index() / kWarp; }
+DEVICE u32 bit_count(u32 x) { return __builtin_popcount(x); }
+DEVICE u32 trailing_zeros64(u64 x) { return u32(x) ? trailing_zeros(u32(x)) : 32 + trailing_zeros(x >> 32); }
+DEVICE u32 bit_count64(u64 x) { return __builtin_popcountll(x); }
+DEVICE constexpr u32 min(u32 a, u32 b) { return a < b ? a : b; }
+DEVICE constexpr u32 max(u32 a, u32 b) { return a > b ? a : b; }
+DEVICE constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
+// a - b, stopping at zero.
+DEVICE constexpr u32 excess(u32 a, u32 b) { return a > b ? a - b : 0; }

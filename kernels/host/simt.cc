@@ -1,0 +1,125 @@
+// The fiber scheduler behind simt.h.
+//
+// A warp runs alone until all its lanes wait at a block barrier, and warps take turns in an order that changes
+// at each barrier. A missing barrier therefore shows as wrong output, as it might on a GPU.
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "../cuda/platform.cuh"
+
+// Sanitizers cannot follow a switch of stacks, and have nothing to find in one.
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+
+namespace simt {
+
+u32 thread, block, blocks;
+void* shared;
+
+namespace {
+
+constexpr u32 kMaxThreads = 1024;
+constexpr size_t kStackBytes = 64 * 1024 + 256;  // not a power of two, or all stacks would share cache sets
+
+enum class Waits { kForWarp, kForBlock, kForLaunch };
+
+struct Fiber {
+  void* resume[5];
+  Waits waits;
+};
+
+Fiber fibers[kMaxThreads];
+void* scheduler[5];
+void (*kernel)();
+u32 brought[kWarp], exchanged[kWarp + 1];
+bool votes, outcome;
+
+// swapcontext makes a system call each time, so it only starts the fibers.
+[[noreturn, gnu::noipa]] UNCHECKED void jump(void** to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noipa]] UNCHECKED void transfer(void** from, void** to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
+UNCHECKED void wait(Waits reason) {
+  fibers[thread].waits = reason;
+  transfer(fibers[thread].resume, scheduler);
+}
+
+UNCHECKED void fiber_main() {
+  for (;;) {
+    wait(Waits::kForLaunch);
+    kernel();
+  }
+}
+
+[[gnu::noipa]] UNCHECKED void start_fiber() {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+[[noreturn]] void diverged(const char* who) {
+  fprintf(stderr, "thread block %u: %s wait at different kinds of barrier\n", block, who);
+  abort();
+}
+
+UNCHECKED Waits run_warp(u32 first) {
+  for (;;) {
+    for (thread = first; thread < first + kWarp; thread++) {
+      transfer(scheduler, fibers[thread].resume);
+      if (fibers[thread].waits != fibers[first].waits) diverged("the lanes of a warp");
+    }
+    if (fibers[first].waits != Waits::kForWarp) return fibers[first].waits;
+    exchanged[kWarp] = 0;
+    for (u32 lane = 0; lane < kWarp; lane++) exchanged[kWarp] |= exchanged[lane] = brought[lane];
+  }
+}
+
+void run_block(u32 warps) {
+  static bool backwards;
+  for (Waits waits = Waits::kForBlock; waits == Waits::kForBlock;) {
+    backwards = rand() % 2;
+    for (u32 i = 0; i < warps; i++) {
+      Waits now = run_warp((backwards ? warps - 1 - i : i) * kWarp);
+      if (i > 0 && now != waits) diverged("warps");
+      waits = now;
+    }
+    outcome = votes, votes = false;
+  }
+}
+
+}  // namespace
+
+UNCHECKED bool meet_block(bool vote) {
+  votes |= vote;
+  wait(Waits::kForBlock);
+  return outcome;
+}
+
+UNCHECKED const u32* meet_warp(u32 value) {
+  brought[thread % kWarp] = value;
+  wait(Waits::kForWarp);
+  return exchanged;
+}
+
+void launch(u32 grid, u32 threads, u32 shared_bytes, void (*body)()) {
+  static u32 started;
+  for (; started < threads; started++) {
+    thread = started;
+    start_fiber();
+  }
+  kernel = body, blocks = grid;
+  for (block = 0; block < grid; block++) {
+    // Exactly the size asked for, and full of rubbish, so that overruns and reads of unset bytes show.
+    shared = memset(malloc(shared_bytes), 0xA5, shared_bytes);
+    run_block(threads / kWarp);
+    free(shared);
+  }
+}
+
+}  // namespace simt

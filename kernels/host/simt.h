@@ -1,0 +1,66 @@
+// The names of cuda/platform.cuh, for a build that runs on the CPU. Each CUDA thread is a fiber, and each
+// barrier, shuffle or vote a switch between fibers.
+#pragma once
+
+#define DEVICE inline
+#define DEVICE_TABLE const
+#define KERNEL(threads, blocks_per_sm) void
+#define UNROLL
+#define NO_UNROLL
+
+namespace simt {
+
+// Runs `body` once for each thread, one thread block after another. A kernel whose threads can no longer
+// meet at a barrier ends the process.
+void launch(u32 blocks, u32 threads, u32 shared_bytes, void (*body)());
+
+extern u32 thread, block, blocks;
+extern void* shared;
+
+bool meet_block(bool vote);
+// Returns the values that the 32 lanes brought, and after them the OR of them all.
+const u32* meet_warp(u32 value);
+
+}  // namespace simt
+
+template <class Layout>
+Layout& shared_memory() {
+  return *static_cast<Layout*>(simt::shared);
+}
+
+inline u32 thread_index() { return simt::thread; }
+inline u32 block_index() { return simt::block; }
+inline u32 grid_size() { return simt::blocks; }
+
+inline void barrier() { simt::meet_block(false); }
+inline bool barrier_any(bool vote) { return simt::meet_block(vote); }
+inline void warp_barrier() { simt::meet_warp(0); }
+
+inline u32 ballot(bool vote) {
+  const u32* votes = simt::meet_warp(u32(vote) << simt::thread % kWarp);
+  return votes[kWarp];
+}
+
+inline u32 shuffle(u32 value, u32 lane) { return simt::meet_warp(value)[lane % kWarp]; }
+
+inline u32 shuffle_up(u32 value, u32 by) {
+  u32 lane = simt::thread % kWarp;
+  return shuffle(value, lane >= by ? lane - by : lane);
+}
+
+inline u32 shuffle_down(u32 value, u32 by) {
+  u32 lane = simt::thread % kWarp;
+  return shuffle(value, lane + by < kWarp ? lane + by : lane);
+}
+
+inline u32 atomic_exchange(u32* at, u32 value) {
+  u32 old = *at;
+  *at = value;
+  return old;
+}
+inline void atomic_or(u32* at, u32 value) { *at |= value; }
+inline u32 atomic_increment(u32* at, u32 last) { return atomic_exchange(at, *at >= last ? 0 : *at + 1); }
+
+inline u32 funnel_right(u32 low, u32 high, u32 bits) { return (u64(high) << 32 | low) >> bits % 32; }
+inline u32 leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
+inline u32 trailing_zeros(u32 x) { return x ? __builtin_ctz(x) : 32; }
