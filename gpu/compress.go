@@ -1,0 +1,98 @@
+package gpu
+
+import (
+	"fmt"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/launch"
+)
+
+// Compress implements codec.Engine. After an error from the GPU, the blocks' plain bytes are unchanged and
+// their stored forms undefined.
+func (e *Engine) Compress(blocks []codec.Block, setting codec.Setting) error {
+	if setting.Codec == codec.None {
+		return codec.CPU{}.Compress(blocks, setting)
+	}
+	if err := setting.Check(); err != nil {
+		return err
+	}
+	if err := codec.CheckSizes(blocks); err != nil {
+		return err
+	}
+	return e.onLanes(len(blocks), func(l *lane, first int) (int, error) {
+		return l.compress(blocks[first:], setting)
+	})
+}
+
+// compress takes as many blocks as fit the lane, and returns their number.
+func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error) {
+	jobs, program := launch.JobsIn(l.table), l.engine.program
+	var pieces [][]byte
+	for i, at := 0, 0; i < min(len(blocks), len(jobs)) && at+len(blocks[i].Plain) <= l.size.bytes; i++ {
+		b := &blocks[i]
+		jobs[i] = launch.Job{
+			PlainAt: uint32(at), PlainLength: uint32(len(b.Plain)), PlainSum: b.PlainSum, Level: uint32(setting.Level),
+		}
+		pieces = append(pieces, b.Plain)
+		at += launch.Align(len(b.Plain))
+	}
+	blocks, jobs = blocks[:len(pieces)], jobs[:len(pieces)]
+	plan := planUpload(pieces, l.engine.options.Pinned, l.staging)
+
+	err := l.run(func() {
+		for _, t := range plan {
+			l.copyUp(l.batch.Plain+cuda.Pointer(t.at), t.from)
+		}
+		l.compute(len(jobs), func(batch launch.Batch) {
+			encode, decode, fromSpare := batch, batch, batch
+			encode.Stored, decode.Plain, fromSpare.Scratch = l.spare, l.spare, l.spare
+			l.start(&program.LZ4Encode, encode)
+			l.start(&program.Pack, fromSpare)
+			l.start(&program.LZ4Decode, decode)
+			l.start(&program.Verify, fromSpare)
+		})
+		if l.wait(); l.err != nil {
+			return
+		}
+		var packed int
+		packed, l.err = checkPacked(jobs, pieces)
+		l.copyDown(l.staging[:packed], l.batch.Stored)
+		l.wait()
+	})
+	if err != nil {
+		return 0, err
+	}
+
+	for i := range blocks {
+		b, job := &blocks[i], &jobs[i]
+		if job.Status == launch.NotSmaller {
+			b.KeepPlain()
+			continue
+		}
+		b.Codec, b.StoredSum = setting.Codec, job.StoredSum
+		b.Stored = append(b.Stored[:0], l.staging[job.StoredAt:][:job.StoredLength]...)
+		if codec.Checksum(b.Stored) != job.StoredSum {
+			return 0, fmt.Errorf("the GPU returned wrong bytes: block %d changed on its way to the host", i)
+		}
+	}
+	return len(blocks), nil
+}
+
+// checkPacked checks each verdict, size and offset that the GPU reported, and returns the packed size.
+func checkPacked(jobs []launch.Job, plain [][]byte) (int, error) {
+	packed := 0
+	for i, job := range jobs {
+		size := int(job.StoredLength)
+		switch {
+		case job.Status == launch.NotSmaller && size == 0:
+		case job.Status != launch.Done:
+			return 0, fmt.Errorf("the GPU returned wrong bytes: block %d does not decode to its input", i)
+		case size == 0 || size >= len(plain[i]) || int(job.StoredAt) != packed:
+			return 0, fmt.Errorf("the GPU returned a wrong size: %d bytes at %d for block %d of %d bytes",
+				size, job.StoredAt, i, len(plain[i]))
+		}
+		packed += launch.Align(size)
+	}
+	return packed, nil
+}

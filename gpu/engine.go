@@ -1,0 +1,180 @@
+// Package gpu compresses and decompresses batches of blocks on an NVIDIA GPU. Its Engine is a codec.Engine.
+//
+// An Engine has a few lanes, each a stream with its own buffers and events, made once. A call takes a free lane
+// for as much of its batch as fits, so concurrent calls overlap their copies with each other's kernels.
+//
+// Nothing that the GPU returns is trusted. Compressed blocks are decoded and compared on the device, sizes are
+// checked against their bounds, and checksums cover both trips over the bus.
+//
+// A CUDA call cannot be cancelled, and a fault poisons its context. So the device only ever writes to the
+// lanes' own host buffers, a call gives up after a deadline, and an Engine that failed once stays failed.
+package gpu
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/hostmem"
+	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/kernels"
+)
+
+const (
+	// DefaultMemory is the device memory that an Engine takes unless told otherwise.
+	DefaultMemory = 512 << 20
+
+	defaultTimeout = 10 * time.Second
+	// The driver compiles the PTX the first time that it sees it.
+	openTimeouts = 6
+)
+
+var errClosed = errors.New("the GPU engine is closed")
+
+// Options configure an Engine. The zero value takes the first GPU.
+type Options struct {
+	// Device is the GPU's number, as CUDA counts them.
+	Device int
+	// Memory bounds the device memory, besides the driver's own context.
+	Memory int
+	// Timeout is how long the GPU may take over one lane's work before it counts as hung: 10 seconds if zero.
+	Timeout time.Duration
+	// Pinned is memory outside Go's heap that the Engine pins until it is closed. Plain blocks that lie side by
+	// side in it go to the GPU with no copy on the host. It may be nil.
+	Pinned []byte
+}
+
+// Engine is a codec.Engine on one GPU.
+type Engine struct {
+	options  Options
+	context  cuda.Context
+	program  *launch.Program
+	lanes    []*lane
+	free     chan *lane
+	counters counters
+
+	// alive ends, with the cause, when the engine fails or is closed.
+	alive context.Context
+	fail  context.CancelCauseFunc
+	// inDriver counts goroutines inside the driver, those that were given up on too.
+	inDriver atomic.Int32
+	closed   atomic.Bool
+}
+
+// Open starts an Engine, and tests it on a few blocks.
+func Open(options Options) (*Engine, error) { return open(cuda.Open, options) }
+
+func open(opener cuda.Opener, options Options) (*Engine, error) {
+	options.Memory = cmp.Or(options.Memory, DefaultMemory)
+	options.Timeout = cmp.Or(options.Timeout, defaultTimeout)
+	e := &Engine{options: options}
+	e.alive, e.fail = context.WithCancelCause(context.Background())
+
+	err := e.onThread(openTimeouts*options.Timeout, func() error { return e.setUp(opener) })
+	if err == nil {
+		err = e.selfTest()
+	}
+	if err != nil {
+		// The first error says what is wrong, and closing a context in that state may well fail too.
+		_ = e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *Engine) setUp(opener cuda.Opener) (err error) {
+	if e.context, err = opener(e.options.Device, kernels.PTX()); err != nil {
+		return err
+	}
+	if e.program, err = launch.Load(e.context); err != nil {
+		return err
+	}
+	if len(e.options.Pinned) > 0 {
+		if err := e.context.Pin(e.options.Pinned); err != nil {
+			return err
+		}
+	}
+	size, err := laneSizeWithin(e.options.Memory/laneCount, e.program)
+	if err != nil {
+		return err
+	}
+	e.free = make(chan *lane, laneCount)
+	for range laneCount {
+		l := &lane{engine: e, size: size}
+		e.lanes = append(e.lanes, l)
+		if err := l.allocate(); err != nil {
+			return err
+		}
+		e.free <- l
+	}
+	return nil
+}
+
+// Name returns the GPU's model.
+func (e *Engine) Name() string { return e.context.Card().Name }
+
+// Close gives the device and host memory back. No other call may be running. If the driver is stuck, Close
+// returns at once and leaves the memory to it.
+func (e *Engine) Close() error {
+	e.fail(errClosed)
+	if e.inDriver.Load() > 0 {
+		return errors.New("the NVIDIA driver is not answering, so its memory stays in use")
+	}
+	if e.context == nil || e.closed.Swap(true) {
+		return nil
+	}
+	if err := e.onThread(e.options.Timeout, e.context.Close); err != nil {
+		return err
+	}
+	for _, l := range e.lanes {
+		if l.host != nil {
+			hostmem.Unmap(l.host)
+		}
+	}
+	return nil
+}
+
+// onThread runs work on a thread of its own, and stops waiting for it after the timeout.
+func (e *Engine) onThread(timeout time.Duration, work func() error) error {
+	done := make(chan error, 1)
+	e.inDriver.Add(1)
+	go func() {
+		runtime.LockOSThread()
+		err := work()
+		runtime.UnlockOSThread()
+		e.inDriver.Add(-1)
+		done <- err
+	}()
+	deadline := time.NewTimer(timeout)
+	defer deadline.Stop()
+	select {
+	case err := <-done:
+		return err
+	case <-deadline.C:
+		return fmt.Errorf("the GPU did not answer within %v", timeout)
+	}
+}
+
+// onLanes calls step with a free lane until no jobs are left. Each step returns how many it took.
+func (e *Engine) onLanes(jobs int, step func(l *lane, first int) (int, error)) error {
+	for first := 0; first < jobs && e.alive.Err() == nil; {
+		select {
+		case l := <-e.free:
+			taken, err := step(l, first)
+			if err != nil {
+				// The lane is not put back: the device may still write to it.
+				e.fail(err)
+				break
+			}
+			e.free <- l
+			first += taken
+		case <-e.alive.Done():
+		}
+	}
+	return context.Cause(e.alive)
+}

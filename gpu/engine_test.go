@@ -1,0 +1,248 @@
+package gpu
+
+import (
+	"bytes"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/hostmem"
+	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/internal/sample"
+)
+
+func roundTrip(e *Engine, inputs ...[]byte) error {
+	blocks := plainBlocks(inputs...)
+	if err := e.Compress(blocks, lz4); err != nil {
+		return err
+	}
+	for i := range blocks {
+		blocks[i].Plain = make([]byte, len(inputs[i]))
+	}
+	err := e.Decompress(blocks)
+	for i, b := range blocks {
+		if err = errors.Join(err, b.Err); err == nil && !bytes.Equal(b.Plain, inputs[i]) {
+			err = errors.New("wrong bytes, and no error")
+		}
+	}
+	return err
+}
+
+func TestEmptyBatchIsAllowed(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		e := start(t, opener, Options{})
+		before := e.Counters()
+		require.NoError(t, roundTrip(e))
+		require.Equal(t, before, e.Counters())
+		require.NoError(t, roundTrip(e, nil, nil))
+	})
+}
+
+func TestBadRequestsAreRefusedByName(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		e := start(t, opener, Options{})
+		require.ErrorContains(t, roundTrip(e, nil, make([]byte, codec.MaxBlockSize+1)), "block 1 has 65537 bytes")
+		require.ErrorContains(t, e.Compress(nil, codec.Setting{Codec: codec.LZ4, Level: 10}), "level 10")
+		require.NoError(t, roundTrip(e, sample.Text.Make(1, 500)), "a bad request must not fail the engine")
+
+		_, err := open(opener, Options{Memory: 1 << 20})
+		require.ErrorContains(t, err, "needs more device memory")
+	})
+}
+
+func TestMissingDeviceIsNamed(t *testing.T) {
+	t.Run("gpu", func(t *testing.T) {
+		_, err := open(realDevice(t), Options{Device: 99})
+		require.ErrorContains(t, err, "there is no device 99")
+	})
+}
+
+// tally counts what is really asked of the driver.
+type tally struct {
+	cuda.Context
+	made, deviceBytes *atomic.Int64
+}
+
+func (c tally) Allocate(size int) (cuda.Pointer, error) {
+	c.made.Add(1)
+	c.deviceBytes.Add(int64(size))
+	return c.Context.Allocate(size)
+}
+
+func (c tally) NewEvent() (cuda.Event, error) {
+	c.made.Add(1)
+	return c.Context.NewEvent()
+}
+
+func TestSteadyStateMakesNothing(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		const memory = 20 << 20
+		var made, deviceBytes atomic.Int64
+		e := start(t, wrapped(opener, func(c cuda.Context) cuda.Context { return tally{c, &made, &deviceBytes} }),
+			Options{Memory: memory})
+		before, madeBefore := e.Counters(), made.Load()
+
+		var callers sync.WaitGroup
+		for caller := range uint64(8) {
+			callers.Go(func() {
+				assert.NoError(t, roundTrip(e, sample.Text.Make(caller, 20000), sample.Text.Make(caller, 77)))
+			})
+		}
+		callers.Wait()
+
+		after := e.Counters()
+		require.Equal(t, madeBefore, made.Load())
+		require.LessOrEqual(t, deviceBytes.Load(), int64(memory))
+		require.Equal(t, before.BuffersAllocated, after.BuffersAllocated)
+		require.Equal(t, before.EventsCreated, after.EventsCreated)
+		require.Greater(t, after.BuffersReused, before.BuffersReused)
+		require.Greater(t, after.EventsReused, before.EventsReused)
+		require.Greater(t, after.KernelTime, before.KernelTime)
+		require.Equal(t, before.Batches+16, after.Batches)
+		require.Equal(t, before.TransfersFromDevice+2*16, after.TransfersFromDevice, "the job table and one packed copy")
+	})
+}
+
+func TestBatchLargerThanALane(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		e := start(t, opener, Options{Memory: 16 << 20})
+		var inputs [][]byte
+		for seed := range e.lanes[0].size.bytes/codec.MaxBlockSize + 2 {
+			inputs = append(inputs, sample.Text.Make(uint64(seed), codec.MaxBlockSize-seed))
+		}
+		before := e.Counters().Batches
+		require.NoError(t, roundTrip(e, inputs...))
+		require.Equal(t, before+4, e.Counters().Batches)
+	})
+}
+
+func TestPinnedBlocksGoUpFromWhereTheyLie(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		const size = codec.MaxBlockSize
+		pinned, err := hostmem.Map(8 * size)
+		require.NoError(t, err)
+		t.Cleanup(func() { hostmem.Unmap(pinned) })
+		copy(pinned, sample.Text.Make(1, len(pinned)))
+		slot := func(i, length int) []byte { return pinned[i*size:][:length] }
+		inputs := [][]byte{
+			sample.Text.Make(2, 1001), slot(0, 99),
+			slot(2, size), slot(3, size), slot(4, size), slot(5, size), slot(6, 1003),
+			slot(7, size),
+		}
+
+		plan := planUpload(inputs, pinned, make([]byte, len(pinned)))
+		require.Len(t, plan, 3)
+		require.Same(t, &pinned[2*size], &plan[1].from[0])
+		require.Len(t, plan[1].from, 4*size+1003)
+		require.NoError(t, roundTrip(start(t, opener, Options{Pinned: pinned}), inputs...))
+	})
+}
+
+// faulty lets a test spoil what crosses the bus, or stall the device, once the engine is open.
+type faulty struct {
+	cuda.Context
+	up, down func(data []byte)
+	wait     func() error
+}
+
+func (c *faulty) CopyUp(to cuda.Pointer, from []byte, s cuda.Stream) error {
+	if c.up != nil {
+		c.up(from)
+	}
+	return c.Context.CopyUp(to, from, s)
+}
+
+func (c *faulty) CopyDown(to []byte, from cuda.Pointer, s cuda.Stream) error {
+	err := c.Context.CopyDown(to, from, s)
+	if c.down != nil {
+		c.down(to)
+	}
+	return err
+}
+
+func (c *faulty) Wait(e cuda.Event) error {
+	if c.wait != nil {
+		return c.wait()
+	}
+	return c.Context.Wait(e)
+}
+
+func startFaulty(t *testing.T) (*Engine, *faulty) {
+	device := new(faulty)
+	return start(t, wrapped(hostDevice(t), func(c cuda.Context) cuda.Context {
+		device.Context = c
+		return device
+	}), Options{}), device
+}
+
+func TestFaultsNeverPassAsResults(t *testing.T) {
+	flipPayload := func(data []byte) {
+		if len(data) != launch.JobSize {
+			data[20] ^= 1
+		}
+	}
+	inJob := func(change func(*launch.Job)) func([]byte) {
+		return func(data []byte) {
+			if len(data) == launch.JobSize {
+				change(&launch.JobsIn(data)[0])
+			}
+		}
+	}
+	for name, c := range map[string]struct {
+		fault faulty
+		want  string
+	}{
+		"bit flipped going up":   {faulty{up: flipPayload}, "does not decode to its input"},
+		"bit flipped going down": {faulty{down: flipPayload}, "changed on its way"},
+		"all zeros":              {faulty{down: func(data []byte) { clear(data) }}, "wrong size"},
+		"grown block":            {faulty{down: inJob(func(j *launch.Job) { j.StoredLength = 65794 })}, "wrong size"},
+		"shortened block":        {faulty{down: inJob(func(j *launch.Job) { j.StoredLength-- })}, "changed on its way"},
+		"wild offset":            {faulty{down: inJob(func(j *launch.Job) { j.StoredAt = 1 << 31 })}, "wrong size"},
+		"driver error":           {faulty{wait: func() error { return errors.New("launch failure") }}, "launch failure"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e, device := startFaulty(t)
+			device.up, device.down, device.wait = c.fault.up, c.fault.down, c.fault.wait
+			plain := sample.Text.Make(1, 3000)
+			require.ErrorContains(t, e.Compress(plainBlocks(plain), lz4), c.want)
+			require.Equal(t, sample.Text.Make(1, 3000), plain)
+
+			device.up, device.down, device.wait = nil, nil, nil
+			require.ErrorContains(t, roundTrip(e, plain), c.want, "a failed engine stays failed")
+		})
+	}
+
+	t.Run("wrong decoded bytes", func(t *testing.T) {
+		e, device := startFaulty(t)
+		blocks := plainBlocks(sample.Text.Make(1, 3000))
+		require.NoError(t, e.Compress(blocks, lz4))
+		device.down = flipPayload
+		require.NoError(t, e.Decompress(blocks))
+		require.ErrorIs(t, blocks[0].Err, codec.ErrDamaged)
+	})
+}
+
+func TestHungDeviceBlocksNobody(t *testing.T) {
+	e, device := startFaulty(t)
+	release := make(chan error)
+	device.wait = func() error { return <-release }
+	e.options.Timeout = 200 * time.Millisecond
+
+	var callers sync.WaitGroup
+	for range 2 * laneCount {
+		callers.Go(func() { assert.ErrorContains(t, roundTrip(e, sample.Text.Make(1, 100)), "did not answer") })
+	}
+	callers.Wait()
+	require.ErrorContains(t, e.Close(), "not answering")
+
+	close(release)
+	require.Eventually(t, func() bool { return e.inDriver.Load() == 0 }, time.Minute, time.Millisecond)
+	e.options.Timeout = time.Minute
+}

@@ -1,0 +1,165 @@
+package gpu
+
+import (
+	"fmt"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/hostmem"
+	"github.com/gpufs/gpufs/internal/launch"
+)
+
+const (
+	// One lane copies up while a second computes and a third copies down.
+	laneCount = 3
+
+	largestLane  = 32 << 20
+	smallestLane = 1 << 20
+	// A lane has jobs for blocks of this size on average; it takes smaller ones in more rounds.
+	bytesPerJob = 4 << 10
+)
+
+// laneSize is how much a lane takes at once.
+type laneSize struct {
+	bytes, jobs, scratch int
+}
+
+func (s laneSize) buffer() int { return s.bytes + launch.ReadSlack }
+func (s laneSize) table() int  { return s.jobs * launch.JobSize }
+
+func laneSizeWithin(memory int, program *launch.Program) (laneSize, error) {
+	needed := 0
+	for bytes := largestLane; bytes >= smallestLane; bytes /= 2 {
+		size := laneSize{bytes: bytes, jobs: bytes / bytesPerJob, scratch: program.Scratch(bytes / codec.MaxBlockSize)}
+		if needed = 3*size.buffer() + size.table() + size.scratch; needed <= memory {
+			return size, nil
+		}
+	}
+	return laneSize{}, fmt.Errorf("the GPU engine needs more device memory; allow it %d MiB", needed*laneCount>>20+1)
+}
+
+// lane is one stream, and all that a batch on it needs.
+type lane struct {
+	engine *Engine
+	size   laneSize
+
+	stream                        cuda.Stream
+	kernelsStart, kernelsEnd, end cuda.Event
+
+	// batch.Plain and batch.Stored are what the host copies. spare holds first the encoder's output, then
+	// what that decodes to.
+	batch launch.Batch
+	spare cuda.Pointer
+
+	host    []byte // pinned: staging, then the job table
+	staging []byte
+	table   []byte
+
+	// err is the first failure since run began. Calls after it do nothing, so a sequence is checked once.
+	err error
+}
+
+func (l *lane) allocate() (err error) {
+	context, counters := l.engine.context, &l.engine.counters
+	if l.host, err = hostmem.Map(l.size.bytes + l.size.table()); err != nil {
+		return err
+	}
+	l.staging, l.table = l.host[:l.size.bytes], l.host[l.size.bytes:]
+	if err = context.Pin(l.host); err != nil {
+		return err
+	}
+	if l.stream, err = context.NewStream(); err != nil {
+		return err
+	}
+	for _, event := range l.events() {
+		if *event, err = context.NewEvent(); err != nil {
+			return err
+		}
+		counters.eventsCreated.Add(1)
+	}
+	for _, b := range l.buffers() {
+		if *b.at, err = context.Allocate(b.size); err != nil {
+			return err
+		}
+		counters.buffersAllocated.Add(1)
+		counters.deviceBytes.Add(int64(b.size))
+	}
+	l.copyUp(l.batch.Ticket, l.staging[:4])
+	l.wait()
+	return l.err
+}
+
+type buffer struct {
+	at   *cuda.Pointer
+	size int
+}
+
+func (l *lane) buffers() []buffer {
+	return []buffer{
+		{&l.batch.Plain, l.size.buffer()}, {&l.batch.Stored, l.size.buffer()}, {&l.spare, l.size.buffer()},
+		{&l.batch.Scratch, l.size.scratch}, {&l.batch.Jobs, l.size.table()}, {&l.batch.Ticket, 4},
+	}
+}
+
+func (l *lane) events() []*cuda.Event { return []*cuda.Event{&l.kernelsStart, &l.kernelsEnd, &l.end} }
+
+// run does one batch's driver calls, under the engine's deadline.
+func (l *lane) run(calls func()) error {
+	e := l.engine
+	e.counters.batches.Add(1)
+	e.counters.buffersReused.Add(int64(len(l.buffers())))
+	e.counters.eventsReused.Add(int64(len(l.events())))
+	return e.onThread(e.options.Timeout, func() error {
+		l.err = e.context.Bind()
+		calls()
+		if l.err != nil {
+			return l.err
+		}
+		spent, err := e.context.Elapsed(l.kernelsStart, l.kernelsEnd)
+		e.counters.kernelTime.Add(int64(spent))
+		return err
+	})
+}
+
+func (l *lane) copyUp(to cuda.Pointer, from []byte) {
+	if l.err == nil && len(from) > 0 {
+		l.err = l.engine.context.CopyUp(to, from, l.stream)
+		l.engine.counters.up.add(len(from))
+	}
+}
+
+func (l *lane) copyDown(to []byte, from cuda.Pointer) {
+	if l.err == nil && len(to) > 0 {
+		l.err = l.engine.context.CopyDown(to, from, l.stream)
+		l.engine.counters.down.add(len(to))
+	}
+}
+
+func (l *lane) start(kernel *launch.Kernel, batch launch.Batch) {
+	if l.err == nil {
+		l.err = kernel.Start(batch, l.stream)
+	}
+}
+
+func (l *lane) record(event cuda.Event) {
+	if l.err == nil {
+		l.err = l.engine.context.Record(event, l.stream)
+	}
+}
+
+func (l *lane) wait() {
+	if l.record(l.end); l.err == nil {
+		l.err = l.engine.context.Wait(l.end)
+	}
+}
+
+// compute sends the first count jobs up, lets kernels queue its launches, and asks for the jobs back.
+func (l *lane) compute(count int, kernels func(launch.Batch)) {
+	batch, table := l.batch, l.table[:count*launch.JobSize]
+	batch.Count, batch.ScratchBytes = count, l.size.scratch
+	l.copyUp(batch.Jobs, table)
+	l.record(l.kernelsStart)
+	kernels(batch)
+	l.record(l.kernelsEnd)
+	l.copyDown(table, batch.Jobs)
+}

@@ -1,0 +1,124 @@
+package gpu
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/cuda/hostgpu"
+	"github.com/gpufs/gpufs/internal/peers"
+)
+
+// Each test runs on the host build of the kernels and on the GPU: as TestName/host and TestName/gpu.
+
+var (
+	buildDir  string
+	hostBuild = sync.OnceValues(func() (cuda.Opener, error) { return hostgpu.Build(buildDir) })
+	lz4       = codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel}
+)
+
+func TestMain(m *testing.M) {
+	var err error
+	if buildDir, err = os.MkdirTemp("", "hostgpu"); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	defer func() { _ = os.RemoveAll(buildDir) }()
+	m.Run()
+}
+
+var noGPU = sync.OnceValue(func() error {
+	e, err := Open(Options{Timeout: time.Minute})
+	if err != nil {
+		return err
+	}
+	return e.Close()
+})
+
+func realDevice(t testing.TB) cuda.Opener {
+	if err := noGPU(); err != nil {
+		if os.Getenv("GPUFS_REQUIRE_GPU") == "1" {
+			t.Fatalf("GPUFS_REQUIRE_GPU is set, but: %v", err)
+		}
+		t.Skipf("no GPU: %v", err)
+	}
+	return cuda.Open
+}
+
+func hostDevice(t testing.TB) cuda.Opener {
+	opener, err := hostBuild()
+	require.NoError(t, err)
+	return opener
+}
+
+func onEachDevice(t *testing.T, test func(*testing.T, cuda.Opener)) {
+	t.Run("host", func(t *testing.T) { test(t, hostDevice(t)) })
+	t.Run("gpu", func(t *testing.T) { test(t, realDevice(t)) })
+}
+
+// wrapped changes how a device behaves.
+func wrapped(opener cuda.Opener, wrap func(cuda.Context) cuda.Context) cuda.Opener {
+	return func(device int, ptx string) (cuda.Context, error) {
+		context, err := opener(device, ptx)
+		if err != nil {
+			return nil, err
+		}
+		return wrap(context), nil
+	}
+}
+
+// onEachEncoder runs the test with the card's own choice of kernels, and with those for small cards.
+func onEachEncoder(t *testing.T, test func(*testing.T, *Engine)) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		t.Run("own", func(t *testing.T) {
+			t.Parallel()
+			test(t, start(t, opener, Options{}))
+		})
+		t.Run("64KiB", func(t *testing.T) {
+			t.Parallel()
+			e := start(t, wrapped(opener, cuda.AsSmallCard), Options{})
+			require.Equal(t, "lz4_encode_narrow", e.program.LZ4Encode.Name)
+			test(t, e)
+		})
+	})
+}
+
+func start(t testing.TB, opener cuda.Opener, options Options) *Engine {
+	if options.Memory == 0 {
+		options.Memory = 64 << 20
+	}
+	// Sanitizers are slow.
+	options.Timeout = 5 * time.Minute
+	e, err := open(opener, options)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, e.Close()) })
+	return e
+}
+
+func liblz4(t testing.TB) *peers.LibLZ4 {
+	lib, err := peers.LoadLibLZ4()
+	require.NoError(t, err)
+	return lib
+}
+
+func plainBlocks(inputs ...[]byte) []codec.Block {
+	blocks := make([]codec.Block, len(inputs))
+	for i, plain := range inputs {
+		blocks[i] = codec.Block{Plain: plain, PlainSum: codec.Checksum(plain)}
+	}
+	return blocks
+}
+
+// storedBlock is a stream that should decode to plain.
+func storedBlock(c codec.Codec, stream, plain []byte) codec.Block {
+	return codec.Block{
+		Codec: c, Stored: stream, StoredSum: codec.Checksum(stream),
+		Plain: make([]byte, len(plain)), PlainSum: codec.Checksum(plain),
+	}
+}

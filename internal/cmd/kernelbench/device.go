@@ -1,0 +1,136 @@
+package main
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"time"
+
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/internal/peers"
+)
+
+var haveGPU bool
+
+func asIs(c cuda.Context) cuda.Context { return c }
+
+// deviceContenders work on data that is on the device already.
+func deviceContenders(levels []int) []contender {
+	_, err := onBench(asIs, func(b *bench) result {
+		fmt.Printf("%s, through %s\n", b.Card().Name, cuda.Binding)
+		return result{}
+	})
+	if haveGPU = err == nil; !haveGPU {
+		leaveOut("the GPU", err)
+		return nil
+	}
+
+	var contenders []contender
+	add := func(name string, wrap func(cuda.Context) cuda.Context, run func(b *bench, data []byte, batch int) result) {
+		contenders = append(contenders, contender{name, func(data []byte, batch int) (result, error) {
+			return onBench(wrap, func(b *bench) result { return run(b, data, batch) })
+		}})
+	}
+	for _, level := range levels {
+		ours := func(b *bench, data []byte, batch int) result { return timeKernels(b, data, batch, level) }
+		add(fmt.Sprintf("kernels lz4:%d", level), asIs, ours)
+		add(fmt.Sprintf("64 KiB card lz4:%d", level), cuda.AsSmallCard, ours)
+	}
+	if nv, err := peers.LoadNvCOMP("LZ4"); err != nil {
+		leaveOut("nvCOMP", err)
+	} else {
+		add("nvCOMP LZ4", asIs, func(b *bench, data []byte, batch int) result { return timeNvCOMP(b, nv, data, batch) })
+	}
+	return contenders
+}
+
+func blockCount(data []byte) int         { return (len(data) + blockSize - 1) / blockSize }
+func blockLength(data []byte, i int) int { return min(blockSize, len(data)-i*blockSize) }
+
+func timeKernels(b *bench, data []byte, batch, level int) (r result) {
+	program, err := launch.Load(b)
+	if b.check(err); b.err != nil {
+		return r
+	}
+	blocks := blockCount(data)
+	table := make([]byte, blocks*launch.JobSize)
+	for i := range blocks {
+		at := uint32(i * blockSize)
+		launch.JobsIn(table)[i] = launch.Job{
+			PlainAt: at, StoredAt: at, PlainLength: uint32(blockLength(data, i)), Level: uint32(level),
+		}
+	}
+	all := launch.Batch{
+		Jobs: b.upload(table), Plain: b.upload(data), Stored: b.allocate(len(data) + blockSize),
+		Scratch: b.allocate(program.Scratch(batch)), ScratchBytes: program.Scratch(batch), Ticket: b.upload(make([]byte, 4)),
+	}
+	timeKernel := func(kernel *launch.Kernel) time.Duration {
+		return b.time(blocks, batch, func(first, count int) error {
+			part := all
+			part.Jobs, part.Count = all.Jobs+cuda.Pointer(first*launch.JobSize), count
+			return kernel.Start(part, 0)
+		})
+	}
+
+	r.compress = timeKernel(&program.LZ4Encode)
+	all.Plain = b.upload(make([]byte, len(data)))
+	r.decompress = timeKernel(&program.LZ4Decode)
+
+	decoded := b.download(all.Plain, len(data))
+	for _, job := range launch.JobsIn(b.download(all.Jobs, len(table))) {
+		if job.Status == launch.NotSmaller {
+			copy(decoded[job.PlainAt:], data[job.PlainAt:][:job.PlainLength])
+			job.StoredLength = job.PlainLength
+		}
+		r.stored += int(job.StoredLength)
+	}
+	if !bytes.Equal(data, decoded) {
+		b.check(errWrongBytes)
+	}
+	return r
+}
+
+func timeNvCOMP(b *bench, nv *peers.NvCOMP, data []byte, batch int) (r result) {
+	blocks := blockCount(data)
+	tempBytes, bound, err := nv.Sizes(min(batch, blocks), blockSize)
+	b.check(err)
+	bound = launch.Align(bound)
+	array := func(entry func(i int) int) cuda.Pointer {
+		var raw []byte
+		for i := range blocks {
+			raw = binary.LittleEndian.AppendUint64(raw, uint64(entry(i)))
+		}
+		return b.upload(raw)
+	}
+	every := func(stride int, base cuda.Pointer) cuda.Pointer {
+		return array(func(i int) int { return int(base) + i*stride })
+	}
+	decoded := b.upload(make([]byte, len(data)))
+	all := peers.NvBatch{
+		BlockSize: blockSize, Temp: b.allocate(tempBytes), TempBytes: tempBytes, Statuses: b.allocate(8 * blocks),
+		Plain: every(blockSize, b.upload(data)), PlainSizes: array(func(i int) int { return blockLength(data, i) }),
+		Stored: every(bound, b.allocate(bound*blocks)), StoredSizes: b.allocate(8 * blocks),
+		Decoded: every(blockSize, decoded), DecodedSizes: b.allocate(8 * blocks),
+	}
+	part := func(first, count int) peers.NvBatch {
+		p := all
+		p.Count = count
+		for _, array := range []*cuda.Pointer{&p.Plain, &p.PlainSizes, &p.Stored, &p.StoredSizes, &p.Decoded, &p.DecodedSizes} {
+			*array += cuda.Pointer(8 * first)
+		}
+		return p
+	}
+
+	r.compress = b.time(blocks, batch, func(first, count int) error { return nv.Compress(part(first, count), 0) })
+	r.decompress = b.time(blocks, batch, func(first, count int) error { return nv.Decompress(part(first, count), 0) })
+
+	sizes := b.download(all.StoredSizes, 8*blocks)
+	for i := range blocks {
+		r.stored += min(int(binary.LittleEndian.Uint64(sizes[8*i:])), blockLength(data, i))
+	}
+	if !bytes.Equal(data, b.download(decoded, len(data))) {
+		b.check(errWrongBytes)
+	}
+	return r
+}

@@ -1,0 +1,145 @@
+// Command kernelbench runs gpufs's kernels beside nvCOMP and the CPU libraries, on the files given.
+//
+// GPU rows are timed with events, with the data already on the device. The row named "engine" is the whole trip
+// from host memory and back, with verification. Every row's output is decoded and compared.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/hostmem"
+)
+
+const blockSize = codec.MaxBlockSize
+
+var (
+	batchSizes = flag.String("batch", "32,256", "batch sizes in MiB")
+	levels     = flag.String("levels", strconv.Itoa(codec.DefaultLevel), "gpufs's levels")
+	only       = flag.String("only", "", "run only rows whose name contains this")
+	rounds     = flag.Int("rounds", 5, "timed passes over each file; the median is reported")
+	device     = flag.Int("device", 0, "the GPU's number")
+	ptxFile    = flag.String("ptx", "", "kernels to time in place of the built-in ones")
+)
+
+// result is one row. Times are for the whole file, one batch after another.
+type result struct {
+	stored               int
+	compress, decompress time.Duration
+}
+
+type contender struct {
+	name string
+	run  func(data []byte, batchBlocks int) (result, error)
+}
+
+func main() {
+	flag.Usage = func() {
+		fmt.Fprintln(os.Stderr, "usage: kernelbench [flags] FILE...\nnvCOMP's libnvcomp.so.5 is looked for on LD_LIBRARY_PATH.")
+		flag.PrintDefaults()
+	}
+	if flag.Parse(); flag.NArg() == 0 {
+		flag.Usage()
+		os.Exit(2)
+	}
+	runtime.LockOSThread()
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "kernelbench:", err)
+		os.Exit(1)
+	}
+}
+
+func run() error {
+	batches, err := numbers(*batchSizes)
+	if err != nil {
+		return err
+	}
+	levels, err := numbers(*levels)
+	if err != nil {
+		return err
+	}
+	contenders := slices.Concat(deviceContenders(levels), hostContenders(levels))
+	fmt.Printf("%-14s %5s  %-26s %6s %9s %11s\n", "file", "MiB", "GB/s of plain bytes", "ratio", "compress", "decompress")
+	for _, path := range flag.Args() {
+		data, err := readBlocks(path)
+		if err != nil {
+			return err
+		}
+		for _, batch := range batches {
+			for _, c := range contenders {
+				if !strings.Contains(c.name, *only) {
+					continue
+				}
+				fmt.Printf("%-14s %5d  %-26s ", filepath.Base(path), min(batch, len(data)>>20), c.name)
+				r, err := c.run(data, batch<<20/blockSize)
+				if err != nil {
+					return fmt.Errorf("%s: %w", c.name, err)
+				}
+				size := float64(len(data))
+				fmt.Printf("%6.3f %9.1f %11.1f\n", size/float64(r.stored), size/float64(r.compress), size/float64(r.decompress))
+			}
+		}
+		hostmem.Unmap(data)
+	}
+	return nil
+}
+
+func numbers(list string) ([]int, error) {
+	var parsed []int
+	for word := range strings.SplitSeq(list, ",") {
+		n, err := strconv.Atoi(word)
+		if err != nil || n < 1 {
+			return nil, fmt.Errorf("%q is not a list of positive numbers, such as 1,32", list)
+		}
+		parsed = append(parsed, n)
+	}
+	return parsed, nil
+}
+
+// readBlocks returns up to 1 GiB from the start of the file, in memory that can be pinned.
+func readBlocks(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if info.Size() == 0 {
+		return nil, fmt.Errorf("%s is empty", path)
+	}
+	data, err := hostmem.Map(int(min(info.Size(), 1<<30)))
+	if err != nil {
+		return nil, err
+	}
+	_, err = file.ReadAt(data, 0)
+	return data, err
+}
+
+// median runs the pass once to warm up, and then times it.
+func median(pass func() (time.Duration, error)) (time.Duration, error) {
+	times := make([]time.Duration, 1+max(*rounds, 1))
+	for i := range times {
+		var err error
+		if times[i], err = pass(); err != nil {
+			return 0, err
+		}
+	}
+	times = times[1:]
+	slices.Sort(times)
+	return times[len(times)/2], nil
+}
+
+func leaveOut(what string, err error) {
+	fmt.Fprintf(os.Stderr, "kernelbench: leaving out %s: %v\n", what, err)
+}

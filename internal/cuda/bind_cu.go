@@ -1,0 +1,122 @@
+//go:build cu
+
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"time"
+	"unsafe"
+
+	"gorgonia.org/cu"
+)
+
+// Binding names the binding that this binary was built with.
+const Binding = "gorgonia.org/cu"
+
+// context goes through cu for all that cu has. It lacks pinned memory and the calls for more than 48 KiB of
+// shared memory, which come from the library loaded at run time: the same one that cu is linked to.
+type context struct {
+	lib    *library
+	card   Card
+	handle cu.CUContext
+	module cu.Module
+}
+
+// handle is one of the driver's pointers, bare or in the struct with which cu hides it.
+type handle interface {
+	Function | Stream | Event | cu.Function | cu.Stream | cu.Event
+}
+
+func as[To, From handle](from From) To { return *(*To)(unsafe.Pointer(&from)) }
+
+func wrap(doing string, err error) error {
+	if err != nil {
+		return fmt.Errorf("%s: %w", doing, err)
+	}
+	return nil
+}
+
+// Open is the Opener for real GPUs.
+func Open(ordinal int, ptx string) (Context, error) {
+	lib, err := loadLibrary()
+	if err != nil {
+		return nil, err
+	}
+	device, card, err := lib.findCard(ordinal)
+	if err != nil {
+		return nil, err
+	}
+	c := &context{lib: lib, card: card}
+	if c.handle, err = cu.Device(device).MakeContext(cu.SchedBlockingSync); err != nil {
+		return nil, wrap("creating a context", err)
+	}
+	if c.module, err = cu.LoadData(ptx); err != nil {
+		return nil, errors.Join(wrap("loading the kernels", err), c.Close())
+	}
+	return c, nil
+}
+
+func (c *context) Card() Card { return c.card }
+
+func (c *context) Bind() error { return wrap("binding the context", cu.SetCurrentContext(c.handle)) }
+
+func (c *context) Close() error { return wrap("closing the context", c.handle.Destroy()) }
+
+func (c *context) Function(name string) (Function, error) {
+	f, err := c.module.Function(name)
+	return as[Function](f), wrap("finding kernel "+name, err)
+}
+
+func (c *context) Occupancy(f Function, threads, sharedBytes int) (int, error) {
+	if err := c.lib.allowShared(f, sharedBytes); err != nil {
+		return 0, err
+	}
+	blocks, err := as[cu.Function](f).MaxActiveBlocksPerMultiProcessor(threads, int64(sharedBytes))
+	return blocks, wrap("asking for occupancy", err)
+}
+
+func (c *context) Allocate(size int) (Pointer, error) {
+	p, err := cu.MemAlloc(int64(size))
+	return Pointer(p), wrap("allocating device memory", err)
+}
+
+func (c *context) Pin(memory []byte) error { return c.lib.pin(memory) }
+
+func (c *context) NewStream() (Stream, error) {
+	s, err := cu.MakeStream(cu.NonBlocking)
+	return as[Stream](s), wrap("creating a stream", err)
+}
+
+func (c *context) CopyUp(to Pointer, from []byte, s Stream) error {
+	err := cu.MemcpyHtoDAsync(cu.DevicePtr(to), unsafe.Pointer(&from[0]), int64(len(from)), as[cu.Stream](s))
+	return wrap("copying to the GPU", err)
+}
+
+func (c *context) CopyDown(to []byte, from Pointer, s Stream) error {
+	err := cu.MemcpyDtoHAsync(unsafe.Pointer(&to[0]), cu.DevicePtr(from), int64(len(to)), as[cu.Stream](s))
+	return wrap("copying from the GPU", err)
+}
+
+func (c *context) Launch(f Function, shape Shape, args Arguments, s Stream) error {
+	return wrap("launching a kernel", as[cu.Function](f).Launch(shape.Blocks, 1, 1, shape.Threads, 1, 1,
+		shape.SharedBytes, as[cu.Stream](s), args.pointers()))
+}
+
+func (c *context) NewEvent() (Event, error) {
+	e, err := cu.MakeEvent(cu.BlockingSyncEvent)
+	return as[Event](e), wrap("creating an event", err)
+}
+
+func (c *context) Record(e Event, s Stream) error {
+	return wrap("recording an event", as[cu.Event](e).Record(as[cu.Stream](s)))
+}
+
+func (c *context) Wait(e Event) error {
+	return wrap("waiting for the GPU", as[cu.Event](e).Synchronize())
+}
+
+func (c *context) Elapsed(from, to Event) (time.Duration, error) {
+	milliseconds, err := as[cu.Event](from).Elapsed(as[cu.Event](to))
+	return time.Duration(milliseconds * float64(time.Millisecond)), wrap("timing the kernels", err)
+}

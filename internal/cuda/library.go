@@ -1,0 +1,151 @@
+package cuda
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+)
+
+// Numbers from cuda.h.
+const (
+	attributeMultiprocessors   = 16
+	attributeCapabilityMajor   = 75
+	attributeCapabilityMinor   = 76
+	attributeSharedMemoryOptIn = 97
+	functionMaxDynamicShared   = 8
+	contextBlockingSync        = 4
+	streamNonBlocking          = 1
+	eventBlockingSync          = 1
+	oldestCapability           = 75
+)
+
+type result int32
+
+// library holds the driver's entry points.
+type library struct {
+	init            func(flags uint32) result
+	errorString     func(r result, text **byte) result
+	deviceCount     func(count *int32) result
+	deviceGet       func(device *int32, ordinal int32) result
+	deviceName      func(name *byte, size int32, device int32) result
+	deviceAttribute func(value *int32, attribute, device int32) result
+	contextCreate   func(context *uintptr, flags uint32, device int32) result
+	contextDestroy  func(context uintptr) result
+	contextBind     func(context uintptr) result
+	moduleLoad      func(module *uintptr, image string) result
+	moduleFunction  func(f *Function, module uintptr, name string) result
+	functionSet     func(f Function, attribute, value int32) result
+	occupancy       func(blocks *int32, f Function, threads int32, sharedBytes int) result
+	allocate        func(p *Pointer, size int) result
+	hostRegister    func(memory *byte, size int, flags uint32) result
+	streamCreate    func(s *Stream, flags uint32) result
+	copyUp          func(to Pointer, from *byte, size int, s Stream) result
+	copyDown        func(to *byte, from Pointer, size int, s Stream) result
+	launch          func(f Function, x, y, z, tx, ty, tz, shared uint32, s Stream, args *unsafe.Pointer, extra uintptr) result
+	eventCreate     func(e *Event, flags uint32) result
+	eventRecord     func(e Event, s Stream) result
+	eventWait       func(e Event) result
+	eventElapsed    func(milliseconds *float32, from, to Event) result
+}
+
+type resolver struct {
+	handle uintptr
+	err    error
+}
+
+func resolve[F any](r *resolver, function *F, name string) {
+	address, err := purego.Dlsym(r.handle, name)
+	if err != nil {
+		r.err = fmt.Errorf("the NVIDIA driver has no %s; install one for CUDA 12 or later", name)
+		return
+	}
+	purego.RegisterFunc(function, address)
+}
+
+var loadLibrary = sync.OnceValues(func() (*library, error) {
+	handle, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW|purego.RTLD_GLOBAL)
+	if err != nil {
+		return nil, errors.New("no NVIDIA driver is installed (libcuda.so.1 does not load)")
+	}
+	l, r := new(library), &resolver{handle: handle}
+	resolve(r, &l.init, "cuInit")
+	resolve(r, &l.errorString, "cuGetErrorString")
+	resolve(r, &l.deviceCount, "cuDeviceGetCount")
+	resolve(r, &l.deviceGet, "cuDeviceGet")
+	resolve(r, &l.deviceName, "cuDeviceGetName")
+	resolve(r, &l.deviceAttribute, "cuDeviceGetAttribute")
+	resolve(r, &l.contextCreate, "cuCtxCreate_v2")
+	resolve(r, &l.contextDestroy, "cuCtxDestroy_v2")
+	resolve(r, &l.contextBind, "cuCtxSetCurrent")
+	resolve(r, &l.moduleLoad, "cuModuleLoadData")
+	resolve(r, &l.moduleFunction, "cuModuleGetFunction")
+	resolve(r, &l.functionSet, "cuFuncSetAttribute")
+	resolve(r, &l.occupancy, "cuOccupancyMaxActiveBlocksPerMultiprocessor")
+	resolve(r, &l.allocate, "cuMemAlloc_v2")
+	resolve(r, &l.hostRegister, "cuMemHostRegister_v2")
+	resolve(r, &l.streamCreate, "cuStreamCreate")
+	resolve(r, &l.copyUp, "cuMemcpyHtoDAsync_v2")
+	resolve(r, &l.copyDown, "cuMemcpyDtoHAsync_v2")
+	resolve(r, &l.launch, "cuLaunchKernel")
+	resolve(r, &l.eventCreate, "cuEventCreate")
+	resolve(r, &l.eventRecord, "cuEventRecord")
+	resolve(r, &l.eventWait, "cuEventSynchronize")
+	resolve(r, &l.eventElapsed, "cuEventElapsedTime")
+	return l, r.err
+})
+
+func (l *library) check(doing string, r result) error {
+	if r == 0 {
+		return nil
+	}
+	var text *byte
+	if l.errorString(r, &text) != 0 || text == nil {
+		return fmt.Errorf("%s: CUDA error %d", doing, r)
+	}
+	return fmt.Errorf("%s: %s (CUDA error %d)", doing, unix.BytePtrToString(text), r)
+}
+
+// findCard starts the driver, and describes the numbered device if the kernels can run on it.
+func (l *library) findCard(ordinal int) (device int32, card Card, err error) {
+	if err := l.check("starting the NVIDIA driver", l.init(0)); err != nil {
+		return 0, card, err
+	}
+	var count int32
+	if err := l.check("counting GPUs", l.deviceCount(&count)); err != nil {
+		return 0, card, err
+	}
+	if ordinal < 0 || ordinal >= int(count) {
+		return 0, card, fmt.Errorf("there is no device %d: the driver shows %d, numbered from 0", ordinal, count)
+	}
+	err = l.check("finding the GPU", l.deviceGet(&device, int32(ordinal)))
+	attribute := func(which int32) int {
+		var value int32
+		err = cmp.Or(err, l.check("describing the GPU", l.deviceAttribute(&value, which, device)))
+		return int(value)
+	}
+	var name [256]byte
+	err = cmp.Or(err, l.check("naming the GPU", l.deviceName(&name[0], int32(len(name)), device)))
+	card = Card{
+		Name:            unix.ByteSliceToString(name[:]),
+		Multiprocessors: attribute(attributeMultiprocessors),
+		SharedMemory:    attribute(attributeSharedMemoryOptIn),
+	}
+	major, minor := attribute(attributeCapabilityMajor), attribute(attributeCapabilityMinor)
+	if err == nil && 10*major+minor < oldestCapability {
+		err = fmt.Errorf("%s has compute capability %d.%d, and the kernels need 7.5", card.Name, major, minor)
+	}
+	return device, card, err
+}
+
+func (l *library) allowShared(f Function, sharedBytes int) error {
+	return l.check("raising the shared memory limit", l.functionSet(f, functionMaxDynamicShared, int32(sharedBytes)))
+}
+
+func (l *library) pin(memory []byte) error {
+	return l.check("pinning host memory", l.hostRegister(&memory[0], len(memory), 0))
+}

@@ -1,0 +1,27 @@
+// Package hostmem hands out large buffers outside Go's heap. They are page-aligned and never move, so a GPU
+// driver can pin them, and they do not count towards the garbage collector's goal.
+package hostmem
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// Map returns zeroed memory that costs nothing until it is touched.
+func Map(size int) ([]byte, error) {
+	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, fmt.Errorf("cannot reserve %d MiB of memory: %w", size>>20, err)
+	}
+	// Only a hint: a kernel without huge pages refuses it.
+	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE)
+	return memory, nil
+}
+
+// Unmap frees what Map returned.
+func Unmap(memory []byte) {
+	if err := unix.Munmap(memory); err != nil {
+		panic(fmt.Sprintf("hostmem: not a mapping: %v", err))
+	}
+}
