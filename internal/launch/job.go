@@ -12,7 +12,7 @@ const (
 	// Alignment is the boundary on which blocks start, but for the input of a decoder.
 	Alignment = 16
 	// ReadSlack is how far past a block's end a kernel may read.
-	ReadSlack = 64
+	ReadSlack = 2048
 )
 
 // Align rounds a size up to Alignment.

@@ -5,7 +5,7 @@
 constexpr u32 kMaxBlock = 65536;
 
 // Blocks start on 16-byte boundaries, and kernels may read, never write, this far past a block's end.
-constexpr u32 kReadSlack = 64;
+constexpr u32 kReadSlack = 2048;
 
 enum Status : u32 {
   kDone = 0,
@@ -29,8 +29,7 @@ struct Job {
 // last of those turns the counter back to zero.
 class JobQueue {
  public:
-  DEVICE JobQueue(u32* ticket, u64 count, u32& shared_slot)
-      : ticket_(ticket), count_(count), slot_(shared_slot) {}
+  DEVICE JobQueue(u32* ticket, u64 count, u32& shared_slot) : ticket_(ticket), count_(count), slot_(shared_slot) {}
 
   // Every thread must call. It is a barrier.
   DEVICE bool next() {

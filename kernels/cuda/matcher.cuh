@@ -25,7 +25,7 @@ struct alignas(16) Links {
 // For cards with room: the block and its links are in shared memory too.
 struct WideMatcher {
   struct Shared {
-    Bytes16 text[(kMaxBlock + kReadSlack) / 16];
+    Bytes16 text[kMaxBlock / 16 + 2];  // loads from the last positions reach a little further
     Links links;
     MatcherCore core;
   };

@@ -116,9 +116,7 @@ class StripeParser {
   }
 
  private:
-  DEVICE u32 first_end(const Walk& walk) const {
-    return walk.ends ? begin_ + trailing_zeros64(walk.ends) : walk.exit;
-  }
+  DEVICE u32 first_end(const Walk& walk) const { return walk.ends ? begin_ + trailing_zeros64(walk.ends) : walk.exit; }
 
   static DEVICE void drop_first(Walk& walk) {
     walk.starts &= walk.starts - 1;

@@ -16,8 +16,7 @@ constexpr u32 kWarp = 32;
 
 #define DEVICE __attribute__((device, always_inline)) inline
 #define DEVICE_TABLE __attribute__((device)) const
-#define KERNEL(threads, blocks_per_sm) \
-  extern "C" __attribute__((global, launch_bounds(threads, blocks_per_sm))) void
+#define KERNEL(threads, blocks_per_sm) extern "C" __attribute__((global, launch_bounds(threads, blocks_per_sm))) void
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("nounroll")
 
@@ -34,14 +33,17 @@ DEVICE u32 grid_size() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 
 DEVICE void barrier() { __syncthreads(); }
 DEVICE bool barrier_any(bool vote) { return __nvvm_bar0_or(vote); }
+// A barrier that different warps may reach at different places in the code.
+DEVICE void barrier_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
+// Marks where results are better, never more right, if a warp's lanes advance together, as a GPU's do.
+DEVICE void keep_in_step() {}
 
 // All 32 lanes must make these calls together.
-DEVICE void warp_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
 DEVICE u32 shuffle(u32 value, u32 lane) { return __nvvm_shfl_sync_idx_i32(~0u, value, lane, 31); }
 // A lane with no neighbour at that distance gets its own value.
 DEVICE u32 shuffle_up(u32 value, u32 by) { return __nvvm_shfl_sync_up_i32(~0u, value, by, 0); }
-DEVICE u32 shuffle_down(u32 value, u32 by) { return __nvvm_shfl_sync_down_i32(~0u, value, by, 31); }
 
 DEVICE u32 atomic_exchange(u32* at, u32 value) { return __nvvm_atom_xchg_gen_i((int*)at, value); }
 DEVICE void atomic_or(u32* at, u32 value) { __nvvm_atom_or_gen_i((int*)at, value); }

@@ -7,16 +7,7 @@
 #include "batch.cuh"
 #include "scan.cuh"
 
-#ifndef DECODE_THREADS
-#define DECODE_THREADS 512
-#endif
-#ifndef PER_THREAD
-#define PER_THREAD 4
-#endif
-#ifndef HOPS
-#define HOPS 4
-#endif
-constexpr u32 kDecodeThreads = DECODE_THREADS;
+constexpr u32 kDecodeThreads = 512;
 
 // Literals, then a match. It runs from its bit in SequenceStarts to the next one.
 struct alignas(8) Sequence {
@@ -35,7 +26,7 @@ struct SequenceStarts {
 };
 
 struct ReplaySpace {
-  static constexpr u32 kPerThread = PER_THREAD, kTile = kPerThread * kDecodeThreads;
+  static constexpr u32 kPerThread = 4, kTile = kPerThread * kDecodeThreads;
   u16 starts_before[kMaxBlock / 32];
   u16 cell[kTile];  // kKnown with a byte, or the index of an earlier cell
 };
@@ -54,9 +45,9 @@ DEVICE void count_starts(const SequenceStarts& starts, u32 length, ReplaySpace& 
 
 // The caller has checked the sequences: they are not empty, they cover exactly `length` bytes, their literals
 // exist, and no offset is zero or reaches before the output.
-DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, const u8* literals, u8* out,
-                   u32 length, ReplaySpace& space, ScanSpace& scan) {
-  constexpr u32 kKnown = 0x8000, kHopsPerRound = HOPS, kPerThread = ReplaySpace::kPerThread;
+DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, const u8* literals, u8* out, u32 length,
+                   ReplaySpace& space, ScanSpace& scan) {
+  constexpr u32 kKnown = 0x8000, kHopsPerRound = 2, kPerThread = ReplaySpace::kPerThread;
   count_starts(starts, length, space, scan);
   u32 up_to_my_lane = ~0u >> (31 - lane_index());
 

@@ -34,7 +34,8 @@ inline u32 grid_size() { return simt::blocks; }
 
 inline void barrier() { simt::meet_block(false); }
 inline bool barrier_any(bool vote) { return simt::meet_block(vote); }
-inline void warp_barrier() { simt::meet_warp(0); }
+inline void barrier_anywhere() { barrier(); }
+inline void keep_in_step() { simt::meet_warp(0); }
 
 inline u32 ballot(bool vote) {
   const u32* votes = simt::meet_warp(u32(vote) << simt::thread % kWarp);
@@ -46,11 +47,6 @@ inline u32 shuffle(u32 value, u32 lane) { return simt::meet_warp(value)[lane % k
 inline u32 shuffle_up(u32 value, u32 by) {
   u32 lane = simt::thread % kWarp;
   return shuffle(value, lane >= by ? lane - by : lane);
-}
-
-inline u32 shuffle_down(u32 value, u32 by) {
-  u32 lane = simt::thread % kWarp;
-  return shuffle(value, lane + by < kWarp ? lane + by : lane);
 }
 
 inline u32 atomic_exchange(u32* at, u32 value) {
