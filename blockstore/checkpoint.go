@@ -1,0 +1,138 @@
+package blockstore
+
+import (
+	"errors"
+	"slices"
+)
+
+// Checkpoints lists the commits for which there is a checkpoint file, newest first. A crash can leave the
+// newest one torn, and then the one before it is still there.
+func (l *Log) Checkpoints() []uint64 {
+	numbers := l.numbers(Checkpoint)
+	slices.Reverse(numbers)
+	return numbers
+}
+
+// ReadCheckpoint passes on the parts of a checkpoint. It can fail after passing on some.
+func (l *Log) ReadCheckpoint(commit uint64, each func(part []byte) error) error {
+	name := Name{Checkpoint, commit}
+	file, err := l.disk.Open(name)
+	if err != nil {
+		return err
+	}
+	reader := recordReader{id: l.id, name: name, file: file}
+	return errors.Join(reader.parts(commit, each), file.Close())
+}
+
+// WriteCheckpoint stores the whole index as it is at a commit, and reads it back. Only then does it remove the
+// files that the checkpoint replaces. It may run beside Append, but not beside itself.
+func (l *Log) WriteCheckpoint(commit uint64, export func(part func([]byte) error) error) error {
+	sound := func() error { return l.ReadCheckpoint(commit, func([]byte) error { return nil }) }
+	name := Name{Checkpoint, commit}
+	if !slices.Contains(l.Checkpoints(), commit) || sound() != nil {
+		size, err := l.writeCheckpointFile(name, export)
+		if err == nil {
+			err = sound()
+		}
+		if err != nil {
+			// A removal that fails leaves a torn checkpoint, which readers pass over.
+			_ = l.disk.Remove(name)
+			return err
+		}
+		l.mu.Lock()
+		l.checkpoints[commit] = size
+		l.mu.Unlock()
+	}
+	if err := l.syncCheckpoint(name); err != nil {
+		return err
+	}
+	return l.removeReplaced(commit)
+}
+
+func (l *Log) writeCheckpointFile(name Name, export func(func([]byte) error) error) (size int64, err error) {
+	var file File
+	err = l.space.Spend(Optional, func() (err error) {
+		file, err = l.disk.Create(name)
+		return err
+	})
+	if err != nil {
+		return 0, err
+	}
+	next := record{commit: name.Number}
+	write := func(payload []byte) error {
+		next.payload = payload
+		raw := next.encode(l.id)
+		err := l.space.Spend(Optional, func() error { return file.WriteAt([][]byte{raw}, size) })
+		size, next.part = size+int64(len(raw)), next.part+1
+		return err
+	}
+	if err = export(write); err == nil {
+		next.last = true
+		err = write(nil)
+	}
+	if err == nil {
+		err = file.Sync()
+	}
+	return size, errors.Join(err, file.Close())
+}
+
+// syncCheckpoint also covers a file that a killed daemon wrote and did not flush.
+func (l *Log) syncCheckpoint(name Name) error {
+	file, err := l.disk.Open(name)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close(), l.disk.SyncNames(Checkpoint))
+}
+
+func (l *Log) removeReplaced(commit uint64) error {
+	files := l.Files()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	defer l.recount()
+	// The file that takes appends is ended here, so that the next checkpoint at the latest can remove it.
+	if err := l.closeFile(); err != nil {
+		return err
+	}
+	for i, name := range files {
+		replaced := name.Number < commit
+		if name.Kind == Journal {
+			end := l.appended
+			if i+1 < len(files) {
+				end = files[i+1].Number - 1
+			}
+			replaced = name.Number <= commit && end <= commit
+		}
+		if replaced {
+			if err := l.remove(name); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (l *Log) remove(name Name) error {
+	err := l.disk.Remove(name)
+	if err == nil {
+		delete(l.filesOf(name.Kind), name.Number)
+	}
+	return err
+}
+
+// Abandon removes, for good, the files that come after a commit. A repair calls it once it has a checkpoint of
+// that commit, and has set those files aside.
+func (l *Log) Abandon(after uint64) error {
+	files := l.Files()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	defer l.recount()
+	for _, name := range files {
+		if name.Number > after {
+			if err := errors.Join(l.remove(name), l.disk.SyncNames(name.Kind)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,59 @@
+// Package blockstore keeps a volume's files: segments of compressed blocks, and the log, which is a checkpoint
+// of the index and the journal of commits since. All are written once, from start to end, and later removed
+// whole. docs/format.md has their bytes.
+package blockstore
+
+import (
+	"errors"
+	"fmt"
+	"io"
+)
+
+// ErrDamaged marks stored bytes that fail their checks.
+var ErrDamaged = errors.New("damaged")
+
+// Kind is a family of numbered files.
+type Kind string
+
+// The kinds are also the names of a store's subfolders.
+const (
+	Segment    Kind = "segments"
+	Journal    Kind = "journal"
+	Checkpoint Kind = "checkpoints"
+)
+
+// Name identifies a file of a store.
+type Name struct {
+	Kind   Kind
+	Number uint64
+}
+
+func (n Name) String() string { return fmt.Sprintf("%s/%016x", n.Kind, n.Number) }
+
+// Disk is all that segments and the log ask of the place where they live.
+//
+// Nothing is durable until it is synced: a file's bytes by its Sync, and its existence or removal by SyncNames.
+type Disk interface {
+	// Create makes an empty file, in place of any with that name.
+	Create(Name) (File, error)
+	Open(Name) (File, error)
+	Remove(Name) error
+	// List returns the size of each file of a kind, by number.
+	List(Kind) (map[uint64]int64, error)
+	SyncNames(Kind) error
+
+	// Space returns the size of the disk, and how much of it is free.
+	Space() (total, free int64, err error)
+	// Reserve grows or shrinks the space that is held back from all writers, this store included, and returns
+	// how much is held. If it cannot grow that far, it stays as it was.
+	Reserve(bytes int64) (held int64, err error)
+}
+
+// File is an open file of a Disk. It is safe for concurrent use.
+type File interface {
+	io.ReaderAt
+	io.Closer
+	// WriteAt writes the pieces one after another.
+	WriteAt(pieces [][]byte, offset int64) error
+	Sync() error
+}

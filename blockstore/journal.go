@@ -1,0 +1,211 @@
+package blockstore
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+)
+
+// A mount reads the newest journal file whole, so files stay short.
+const longestJournalFile = 8 << 20
+
+// Log is the truth about a volume's metadata: its newest checkpoint, and the journal of the commits after it.
+// Commits are numbered from 1. A journal file is named for its first commit, and a checkpoint for its last.
+//
+// A file is never appended to after a restart, so a torn record can only be the last of its file.
+type Log struct {
+	disk  Disk
+	space *Space
+	id    ID
+
+	mu          sync.Mutex // guards all below; held across an append
+	journals    map[uint64]int64
+	checkpoints map[uint64]int64
+	file        File // the journal file that takes appends, or nil
+	fileNumber  uint64
+	appended    uint64 // the last commit appended since OpenLog
+
+	sizes                         sync.Mutex // guards the two below, so that asking for them never waits for a flush
+	journalBytes, checkpointBytes int64
+}
+
+// OpenLog lists the log's files.
+func OpenLog(disk Disk, space *Space, id ID) (*Log, error) {
+	journals, err := disk.List(Journal)
+	if err != nil {
+		return nil, err
+	}
+	checkpoints, err := disk.List(Checkpoint)
+	l := &Log{disk: disk, space: space, id: id, journals: journals, checkpoints: checkpoints}
+	l.recount()
+	return l, err
+}
+
+func (l *Log) recount() {
+	l.sizes.Lock()
+	defer l.sizes.Unlock()
+	l.journalBytes, l.checkpointBytes = footprint(l.journals), footprint(l.checkpoints)
+}
+
+// footprint counts whole disk blocks, so that many tiny files are not taken for nothing.
+func footprint(files map[uint64]int64) (bytes int64) {
+	const diskBlock = 4096
+	for _, size := range files {
+		bytes += (size + diskBlock - 1) / diskBlock * diskBlock
+	}
+	return bytes
+}
+
+// Usage returns the space that the journal and the checkpoints take.
+func (l *Log) Usage() (journal, checkpoints int64) {
+	l.sizes.Lock()
+	defer l.sizes.Unlock()
+	return l.journalBytes, l.checkpointBytes
+}
+
+// Files lists the log's files.
+func (l *Log) Files() []Name {
+	var names []Name
+	for _, kind := range []Kind{Checkpoint, Journal} {
+		for _, number := range l.numbers(kind) {
+			names = append(names, Name{kind, number})
+		}
+	}
+	return names
+}
+
+func (l *Log) filesOf(kind Kind) map[uint64]int64 {
+	if kind == Journal {
+		return l.journals
+	}
+	return l.checkpoints
+}
+
+func (l *Log) numbers(kind Kind) []uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Sorted(maps.Keys(l.filesOf(kind)))
+}
+
+// Append makes a commit durable. It has one part at least. After an error the log must not be appended to again.
+func (l *Log) Append(commit uint64, parts [][]byte) error {
+	records, size := make([][]byte, len(parts)), int64(0)
+	for i, payload := range parts {
+		records[i] = record{commit: commit, part: uint32(i), last: i == len(parts)-1, payload: payload}.encode(l.id)
+		size += int64(len(records[i]))
+	}
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	defer l.recount()
+	fresh := l.file == nil
+	err := l.space.Spend(Promised, func() error {
+		if l.file == nil {
+			file, err := l.disk.Create(Name{Journal, commit})
+			if err != nil {
+				return err
+			}
+			l.file, l.fileNumber, l.journals[commit] = file, commit, 0
+		}
+		return l.file.WriteAt(records, l.journals[l.fileNumber])
+	})
+	if err == nil {
+		err = l.file.Sync()
+	}
+	if err == nil && fresh {
+		err = l.disk.SyncNames(Journal)
+	}
+	if err != nil {
+		return err
+	}
+	l.appended = commit
+	if l.journals[l.fileNumber] += size; l.journals[l.fileNumber] >= longestJournalFile {
+		return l.closeFile()
+	}
+	return nil
+}
+
+func (l *Log) closeFile() error {
+	if l.file == nil {
+		return nil
+	}
+	file := l.file
+	l.file = nil
+	return file.Close()
+}
+
+// Close closes the journal file.
+func (l *Log) Close() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.closeFile()
+}
+
+// SyncTail flushes the newest journal file. A daemon that was killed may have left a whole commit there that only
+// the page cache has, and nothing may be built on that.
+func (l *Log) SyncTail() error {
+	numbers := l.numbers(Journal)
+	if len(numbers) == 0 {
+		return nil
+	}
+	file, err := l.disk.Open(Name{Journal, numbers[len(numbers)-1]})
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close(), l.disk.SyncNames(Journal))
+}
+
+// Replay passes on each whole commit after the one given, in order. It returns the last commit that the
+// journal holds, which is older than `after` only if the journal is empty or has lost its end.
+//
+// A torn last commit was never acknowledged, and is left out. But if anything later than an unreadable commit
+// exists, that is ErrDamaged.
+func (l *Log) Replay(after uint64, apply func(commit uint64, parts [][]byte) error) (last uint64, err error) {
+	numbers := l.numbers(Journal)
+	for len(numbers) > 1 && numbers[1] <= after+1 {
+		numbers = numbers[1:]
+	}
+	for _, first := range numbers {
+		if first > max(after, last)+1 {
+			return last, fmt.Errorf("the journal is %w: commits %d to %d are missing", ErrDamaged, max(after, last)+1, first-1)
+		}
+		if last, err = l.replayFile(first, max(after, last), apply); err != nil {
+			return last, err
+		}
+	}
+	return last, nil
+}
+
+func (l *Log) replayFile(first, after uint64, apply func(uint64, [][]byte) error) (last uint64, err error) {
+	name := Name{Journal, first}
+	file, err := l.disk.Open(name)
+	if err != nil {
+		return first - 1, err
+	}
+	defer func() { err = errors.Join(err, file.Close()) }()
+
+	reader := recordReader{id: l.id, name: name, file: file}
+	for commit := first; ; commit++ {
+		var parts [][]byte
+		unreadable := reader.parts(commit, func(payload []byte) error {
+			parts = append(parts, payload)
+			return nil
+		})
+		if errors.Is(unreadable, ErrDamaged) {
+			// Damage among commits that the caller has already is no obstacle.
+			newest, err := reader.newestAhead()
+			if err == nil && newest > max(commit, after) {
+				err = fmt.Errorf("%w, where commit %d of at least %d should be", unreadable, commit, newest)
+			}
+			return commit - 1, err
+		}
+		if err = unreadable; err == nil && commit > after {
+			err = apply(commit, parts)
+		}
+		if err != nil {
+			return commit - 1, err
+		}
+	}
+}

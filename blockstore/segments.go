@@ -1,0 +1,289 @@
+package blockstore
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"slices"
+	"sync"
+)
+
+const (
+	smallestSegment = 512 << 10
+	usualSegment    = 8 << 20
+	largestSegment  = 64 << 20
+	mostOpenReaders = 256
+)
+
+// Place is where a payload starts.
+type Place struct {
+	Segment uint64
+	Offset  int64
+}
+
+// Segments are the files that hold blocks' payloads, back to back with nothing between them. Several take
+// appends at once, each from one writer at a time.
+type Segments struct {
+	disk     Disk
+	space    *Space
+	diskSize int64
+
+	mu       sync.Mutex // guards all below, and the segments' fields; held across no write or flush
+	all      map[uint64]*segment
+	bytes    int64
+	next     uint64
+	idle     []*segment // those that take appends, and that nobody is appending to
+	unsynced map[*segment]bool
+	created  bool // a file was made since the last Sync
+	readers  map[uint64]File
+}
+
+type segment struct {
+	number uint64
+	size   int64
+	file   File // open until it takes no more appends and is synced
+	full   bool // takes no more appends
+	// pins counts payloads that were appended and not yet settled, plus one for an appender.
+	pins int
+}
+
+// OpenSegments lists the segments. New ones are numbered from next, or after those that exist.
+func OpenSegments(disk Disk, space *Space, next uint64) (*Segments, error) {
+	sizes, err := disk.List(Segment)
+	if err != nil {
+		return nil, err
+	}
+	s := &Segments{
+		disk: disk, space: space, next: max(next, 1),
+		all: map[uint64]*segment{}, unsynced: map[*segment]bool{}, readers: map[uint64]File{},
+	}
+	for number, size := range sizes {
+		s.all[number] = &segment{number: number, size: size, full: true}
+		s.bytes, s.next = s.bytes+size, max(s.next, number+1)
+	}
+	s.diskSize, _, err = disk.Space()
+	return s, err
+}
+
+// limit grows with the store: cleaning needs room for one segment, which should be a small part of it.
+func (s *Segments) limit() int64 {
+	return min(max(s.bytes/32, min(s.diskSize/64, usualSegment), smallestSegment), largestSegment)
+}
+
+// Append writes the payloads and returns their places. Each pins its segment until Settle is called for it.
+// After an error nothing is pinned.
+func (s *Segments) Append(payloads [][]byte, priority Priority) ([]Place, error) {
+	places := make([]Place, 0, len(payloads))
+	for len(places) < len(payloads) {
+		err := s.space.Spend(priority, func() (err error) {
+			places, err = s.appendSome(places, payloads[len(places):])
+			return err
+		})
+		if err != nil {
+			s.Settle(places)
+			return nil, err
+		}
+	}
+	return places, nil
+}
+
+func (s *Segments) appendSome(places []Place, payloads [][]byte) ([]Place, error) {
+	g, limit, err := s.takeWritable()
+	if err != nil {
+		return places, err
+	}
+	before, end := len(places), g.size
+	for _, payload := range payloads {
+		places = append(places, Place{g.number, end})
+		if end += int64(len(payload)); end >= limit {
+			break
+		}
+	}
+	err = g.file.WriteAt(payloads[:len(places)-before], g.size)
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err != nil {
+		// The next append to this segment overwrites whatever part was written.
+		places, end = places[:before], g.size
+	}
+	s.bytes += end - g.size
+	g.size, g.pins, g.full = end, g.pins-1+len(places)-before, end >= limit
+	s.unsynced[g] = true
+	if !g.full {
+		s.idle = append(s.idle, g)
+	}
+	return places, err
+}
+
+func (s *Segments) takeWritable() (*segment, int64, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if last := len(s.idle) - 1; last >= 0 {
+		g := s.idle[last]
+		s.idle = s.idle[:last]
+		g.pins++
+		return g, s.limit(), nil
+	}
+	file, err := s.disk.Create(Name{Segment, s.next})
+	if err != nil {
+		return nil, 0, err
+	}
+	g := &segment{number: s.next, file: file, pins: 1}
+	s.all[g.number], s.next, s.created = g, s.next+1, true
+	return g, s.limit(), nil
+}
+
+// Settle says that these payloads are now either in a commit, or never will be.
+func (s *Segments) Settle(places []Place) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, place := range places {
+		s.all[place.Segment].pins--
+	}
+}
+
+// Sync makes durable all that was appended before the call. It must not run beside itself or Seal.
+func (s *Segments) Sync() error {
+	s.mu.Lock()
+	segments, created := slices.Collect(maps.Keys(s.unsynced)), s.created
+	clear(s.unsynced)
+	s.created = false
+	s.mu.Unlock()
+
+	errs := make([]error, len(segments)+1)
+	var flushing sync.WaitGroup
+	for i, g := range segments {
+		if i == len(segments)-1 && !created {
+			errs[i] = g.file.Sync()
+		} else {
+			flushing.Go(func() { errs[i] = g.file.Sync() })
+		}
+	}
+	if created {
+		errs[len(segments)] = s.disk.SyncNames(Segment)
+	}
+	flushing.Wait()
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, g := range segments {
+		errs = append(errs, s.closeIfDone(g))
+	}
+	return errors.Join(errs...)
+}
+
+func (s *Segments) closeIfDone(g *segment) error {
+	if !g.full || g.file == nil || s.unsynced[g] {
+		return nil
+	}
+	file := g.file
+	g.file = nil
+	return file.Close()
+}
+
+// Seal ends appends to a segment, and reports whether it did. It leaves alone one that is pinned or not synced.
+func (s *Segments) Seal(number uint64) (bool, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	g := s.all[number]
+	if g == nil || g.pins > 0 || s.unsynced[g] {
+		return false, nil
+	}
+	g.full = true
+	s.idle = slices.DeleteFunc(s.idle, func(other *segment) bool { return other == g })
+	return true, s.closeIfDone(g)
+}
+
+// Remove deletes a sealed segment that no durable commit needs. A reader that still wants it gets fs.ErrNotExist.
+func (s *Segments) Remove(number uint64) error {
+	s.mu.Lock()
+	s.bytes -= s.all[number].size
+	delete(s.all, number)
+	err := s.closeReader(number)
+	s.mu.Unlock()
+	return errors.Join(err, s.disk.Remove(Name{Segment, number}))
+}
+
+// Read fills data from a place.
+func (s *Segments) Read(data []byte, place Place) error {
+	for {
+		file, err := s.reader(place.Segment)
+		if err != nil {
+			return err
+		}
+		_, err = file.ReadAt(data, place.Offset)
+		if errors.Is(err, io.EOF) {
+			return fmt.Errorf("%v is %w: it is cut short", Name{Segment, place.Segment}, ErrDamaged)
+		}
+		if !errors.Is(err, fs.ErrClosed) {
+			return err
+		}
+	}
+}
+
+func (s *Segments) reader(number uint64) (File, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if file := s.readers[number]; file != nil {
+		return file, nil
+	}
+	if s.all[number] == nil {
+		return nil, fmt.Errorf("%v: %w", Name{Segment, number}, fs.ErrNotExist)
+	}
+	for other := range s.readers {
+		if len(s.readers) < mostOpenReaders {
+			break
+		}
+		if err := s.closeReader(other); err != nil {
+			return nil, err
+		}
+	}
+	file, err := s.disk.Open(Name{Segment, number})
+	if err == nil {
+		s.readers[number] = file
+	}
+	return file, err
+}
+
+func (s *Segments) closeReader(number uint64) error {
+	file := s.readers[number]
+	if file == nil {
+		return nil
+	}
+	delete(s.readers, number)
+	return file.Close()
+}
+
+// Sizes returns each segment's size.
+func (s *Segments) Sizes() map[uint64]int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sizes := make(map[uint64]int64, len(s.all))
+	for number, g := range s.all {
+		sizes[number] = g.size
+	}
+	return sizes
+}
+
+// Usage returns the segments' total size, and the size at which one is full.
+func (s *Segments) Usage() (bytes, limit int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.bytes, s.limit()
+}
+
+// Close closes all files, and flushes nothing.
+func (s *Segments) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	clear(s.unsynced)
+	var errs []error
+	for number, g := range s.all {
+		g.full = true
+		errs = append(errs, s.closeIfDone(g), s.closeReader(number))
+	}
+	return errors.Join(errs...)
+}
