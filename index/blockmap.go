@@ -1,0 +1,78 @@
+package index
+
+// BlockID numbers a stored block. Numbers are never reused, and zero is a hole.
+type BlockID uint64
+
+// LastPossibleBlock ends a range of ids that has no end.
+const LastPossibleBlock BlockID = anyNumber
+
+// MapPageSize is how many blocks of a file one record of its map covers.
+const MapPageSize = 256
+
+// MapPage names the blocks of one stretch of a file. A stretch that is all holes has no record.
+type MapPage [MapPageSize]BlockID
+
+// A page is written as runs of consecutive ids: holes before the run, its length, and its first id as the
+// difference from where the last run ended.
+func (p *MapPage) encode() []byte {
+	w, end, nextID := newValue(), 0, BlockID(0)
+	for start := 0; start < len(p); start++ {
+		if p[start] == 0 {
+			continue
+		}
+		length := 1
+		for start+length < len(p) && p[start+length] == p[start]+BlockID(length) {
+			length++
+		}
+		w = w.uint(uint64(start - end)).uint(uint64(length)).int(int64(p[start] - nextID))
+		end, nextID = start+length, p[start]+BlockID(length)
+		start = end - 1
+	}
+	if end == 0 {
+		return nil
+	}
+	return w
+}
+
+func (p *MapPage) decode(c change) error {
+	*p = MapPage{}
+	r, at, id := readValue(c.value), uint64(0), BlockID(0)
+	for r.more() {
+		at += r.upTo(MapPageSize - at)
+		end := at + r.upTo(MapPageSize-at)
+		for id += BlockID(r.int()); at < end; at, id = at+1, id+1 {
+			r.require(id != 0)
+			p[at] = id
+		}
+	}
+	return r.done(c.key)
+}
+
+func mapKey(ino Ino, page int64) key { return tableMaps.with(uint64(ino)).with(uint64(page)) }
+
+// MapPage reads one page of a file's map.
+func (r Reader) MapPage(ino Ino, number int64, page *MapPage) error {
+	k := mapKey(ino, number)
+	value, err := r.get(k)
+	if value == nil {
+		*page = MapPage{}
+		return err
+	}
+	return page.decode(change{k, value})
+}
+
+// MapPages lists the pages that a file has, with numbers from first to last. The page is reused between calls.
+func (r Reader) MapPages(ino Ino, first, last int64, each func(number int64, page *MapPage) error) error {
+	var page MapPage
+	return r.scanNumbered(tableMaps.with(uint64(ino)), uint64(first), uint64(last), func(number uint64, c change) error {
+		if err := page.decode(c); err != nil {
+			return err
+		}
+		return each(int64(number), &page)
+	})
+}
+
+// SetMapPage stores a page, or removes it if it is all holes.
+func (b *Batch) SetMapPage(ino Ino, number int64, page *MapPage) {
+	b.set(mapKey(ino, number), page.encode())
+}

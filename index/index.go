@@ -1,0 +1,210 @@
+// Package index holds a volume's metadata: inodes, names, block maps, and each block's place and size.
+//
+// A change goes into a Batch, and is visible at once through an overlay in memory. The volume writes the batch
+// to its journal and then calls Committed. Flush later moves committed changes into bbolt, sorted and in large
+// transactions. So bbolt is only ever behind the journal, and a lost file can be rebuilt from it.
+package index
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/google/btree"
+)
+
+// Index is the metadata as it is now. It is safe for concurrent use.
+type Index struct {
+	Reader
+	id   [16]byte
+	path string
+
+	// file is held shared to use the tree, and exclusively to replace it.
+	file  sync.RWMutex
+	tree  *tree // nil if the whole index is in memory
+	views atomic.Int32
+
+	mu sync.RWMutex // guards all below, and every batch; after file in the lock order
+	// overlay has the newest change of each key that the tree does not have yet.
+	overlay *btree.BTreeG[*change]
+	// unflushed has the newest committed change of each such key.
+	unflushed          map[key]*change
+	committed, flushed uint64
+}
+
+func newIndex(path string, id [16]byte, t *tree, commit uint64) *Index {
+	x := &Index{
+		id: id, path: path, tree: t, committed: commit, flushed: commit, unflushed: map[key]*change{},
+		overlay: btree.NewG(32, func(a, b *change) bool { return a.key < b.key }),
+	}
+	x.source = x
+	return x
+}
+
+// InMemory returns an empty index with no file.
+func InMemory() *Index { return newIndex("", [16]byte{}, nil, 0) }
+
+// Open opens the index of the store with that id. One that is read-only keeps all changes in memory.
+func Open(path string, id [16]byte, readOnly bool) (*Index, error) {
+	// bbolt would make a new database of a missing or empty file.
+	if info, err := os.Stat(path); err != nil {
+		return nil, err
+	} else if info.Size() == 0 {
+		return nil, fmt.Errorf("%w: its file is empty", ErrDamaged)
+	}
+	t, err := openBolt(path, readOnly)
+	if err != nil {
+		return nil, err
+	}
+	found, err := t.read(lastKey, lastKey+"\x00", 1)
+	var commit uint64
+	if err == nil {
+		r := reader{rest: found[0].value}
+		r.require(string(r.take(16)) == string(id[:]))
+		if commit = r.uint(); r.done(lastKey) != nil {
+			err = fmt.Errorf("%w: it belongs to another store", ErrDamaged)
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(err, t.db.Close())
+	}
+	return newIndex(path, id, t, commit), nil
+}
+
+// Close closes the file, and flushes nothing.
+func (x *Index) Close() error {
+	x.file.Lock()
+	defer x.file.Unlock()
+	if x.tree == nil {
+		return nil
+	}
+	return x.tree.db.Close()
+}
+
+// Progress returns the last commit that the index has, and how many committed changes wait for Flush.
+func (x *Index) Progress() (commit uint64, backlog int) {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return x.committed, len(x.unflushed)
+}
+
+// Usage returns the bytes of the file that hold records, and those that it takes on the disk.
+func (x *Index) Usage() (live, used int64) {
+	x.file.RLock()
+	defer x.file.RUnlock()
+	if x.tree == nil {
+		return 0, 0
+	}
+	return x.tree.usage()
+}
+
+// Committed says that the batch is in the journal, under that number. Commits come in order.
+func (x *Index) Committed(commit uint64, b *Batch) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	maps.Copy(x.unflushed, b.changes)
+	x.committed = commit
+}
+
+// Flush moves all committed changes into the file, so many to a transaction. It must not run beside itself.
+//
+// Only the last transaction raises the file's commit number. A crash before it leaves some changes applied, which
+// does no harm, since replaying the journal sets each of those keys again.
+func (x *Index) Flush(perTransaction int) error {
+	x.file.RLock()
+	defer x.file.RUnlock()
+	x.mu.RLock()
+	commit, behind := x.committed, x.committed != x.flushed
+	waiting := slices.AppendSeq(make([]*change, 0, len(x.unflushed)), maps.Values(x.unflushed))
+	x.mu.RUnlock()
+	if !behind {
+		return nil
+	}
+	sortByKey(waiting)
+
+	for last := false; !last; {
+		now := waiting[:min(perTransaction, len(waiting))]
+		waiting = waiting[len(now):]
+		changes := make([]change, len(now), len(now)+1)
+		for i, c := range now {
+			changes[i] = *c
+		}
+		if last = len(waiting) == 0; last {
+			changes = append(changes, stamp(x.id, commit))
+		}
+		if err := x.tree.write(changes); err != nil {
+			return err
+		}
+		x.forget(now)
+	}
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.flushed = commit
+	return nil
+}
+
+// forget drops changes that the tree now has, unless a newer one has taken their place.
+func (x *Index) forget(flushed []*change) {
+	for some := range slices.Chunk(flushed, 256) {
+		x.mu.Lock()
+		for _, c := range some {
+			if x.unflushed[c.key] == c {
+				delete(x.unflushed, c.key)
+			}
+			if current, _ := x.overlay.Get(c); current == c {
+				x.overlay.Delete(c)
+			}
+		}
+		x.mu.Unlock()
+	}
+}
+
+// page implements source. It looks in the overlay first: a change that leaves it has reached the tree.
+func (x *Index) page(from, to key, limit int) (found []change, resume key, err error) {
+	var newer []change
+	x.mu.RLock()
+	x.overlay.AscendRange(&change{key: from}, &change{key: to}, func(c *change) bool {
+		newer = append(newer, *c)
+		return len(newer) < limit
+	})
+	x.mu.RUnlock()
+	if len(newer) == 1 && limit == 1 && newer[0].key == from {
+		return merge(nil, newer, from.next()), from.next(), nil
+	}
+	resume = resumeAfter(newer, limit, to)
+
+	x.file.RLock()
+	defer x.file.RUnlock()
+	var older []change
+	if x.tree != nil {
+		older, err = x.tree.read(from, resume, limit)
+	}
+	resume = resumeAfter(older, limit, resume)
+	return merge(older, newer, resume), resume, err
+}
+
+// merge returns the records below a key, as the newer changes leave the older ones.
+func merge(older, newer []change, below key) []change {
+	if len(newer) == 0 {
+		return older
+	}
+	var merged []change
+	for _, c := range newer {
+		if c.key >= below {
+			break
+		}
+		for ; len(older) > 0 && older[0].key <= c.key; older = older[1:] {
+			if older[0].key < c.key {
+				merged = append(merged, older[0])
+			}
+		}
+		if c.value != nil {
+			merged = append(merged, c)
+		}
+	}
+	return append(merged, older...)
+}

@@ -1,0 +1,250 @@
+package index
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"os"
+	"runtime/debug"
+	"time"
+
+	"go.etcd.io/bbolt"
+)
+
+// tree is the bbolt file.
+//
+// bbolt checksums only its two meta pages, so each value is sealed with a checksum that covers its key too. It
+// also names the key before it. So a record that damage has hidden is missed by its successor, and "there is no
+// such key" is as well checked as any other answer: a lost piece of a block map never reads as a hole.
+type tree struct {
+	db *bbolt.DB
+}
+
+var bucketName = []byte("gpufs")
+
+const (
+	// lastKey follows every other key, so each of them has a successor. Its value is the store's id, and the
+	// last commit that the tree holds in full.
+	lastKey key = "\xff"
+
+	longestKey   = 512
+	longestValue = 128 << 10
+
+	// Address space is free, and bbolt makes readers and the writer wait for each other when it maps more.
+	mappedSize = 64 << 30
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// change sets a key, or deletes it if the value is nil.
+type change struct {
+	key   key
+	value []byte
+}
+
+// guarded turns bbolt's panics, and its faults on a damaged file, into errors.
+func guarded(work func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("%w: %v", ErrDamaged, cause)
+		}
+	}()
+	return work()
+}
+
+func openBolt(path string, readOnly bool) (t *tree, err error) {
+	var file *os.File
+	t = new(tree)
+	err = guarded(func() (err error) {
+		t.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
+			ReadOnly: readOnly, Timeout: time.Second, InitialMmapSize: mappedSize, FreelistType: bbolt.FreelistMapType,
+			OpenFile: func(name string, flag int, mode os.FileMode) (_ *os.File, err error) {
+				file, err = os.OpenFile(name, flag, mode)
+				return file, err
+			},
+		})
+		return err
+	})
+	if err != nil {
+		if file != nil {
+			// bbolt has closed it already, unless it panicked.
+			_ = file.Close()
+		}
+		return nil, err
+	}
+	t.db.AllocSize = 256 << 10
+	return t, nil
+}
+
+func createTree(path string, id [16]byte) (*tree, error) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	t, err := openBolt(path, false)
+	if err != nil {
+		return nil, err
+	}
+	err = t.db.Update(func(tx *bbolt.Tx) error {
+		bucket, err := tx.CreateBucket(bucketName)
+		if err != nil {
+			return err
+		}
+		return put(bucket, sealed{change: stamp(id, 0)})
+	})
+	if err != nil {
+		return nil, errors.Join(err, t.db.Close())
+	}
+	return t, nil
+}
+
+func stamp(id [16]byte, commit uint64) change {
+	return change{lastKey, writer(id[:]).uint(commit)}
+}
+
+// sealed is a record with the key before it, which is empty for the first.
+type sealed struct {
+	change
+	previous key
+}
+
+func sealSum(k, body []byte) uint32 {
+	return crc32.Update(crc32.Checksum(k, castagnoli), castagnoli, body)
+}
+
+func put(bucket *bbolt.Bucket, s sealed) error {
+	k := []byte(s.key)
+	body := append(make(writer, 0, len(s.value)+24).near(s.previous, s.key), s.value...)
+	return bucket.Put(k, body.sum(sealSum(k, body)))
+}
+
+// unseal copies the record out of bbolt's memory.
+func unseal(k, raw []byte) (sealed, error) {
+	if len(k) == 0 || len(k) > longestKey || len(raw) < 4 || len(raw) > longestValue {
+		return sealed{}, fmt.Errorf("%w: a record is missing or has an impossible size", ErrDamaged)
+	}
+	body := raw[:len(raw)-4]
+	if sealSum(k, body) != binary.LittleEndian.Uint32(raw[len(body):]) {
+		return sealed{}, fmt.Errorf("%w: record %q fails its checksum", ErrDamaged, k)
+	}
+	r := reader{rest: body}
+	s := sealed{change: change{key: key(k)}}
+	s.previous = r.near(s.key)
+	s.value = bytes.Clone(r.take(uint64(len(r.rest))))
+	return s, r.done(s.key)
+}
+
+// seek returns the first record from k on, having checked that none is hidden before it.
+func seek(c *bbolt.Cursor, k key) (sealed, error) {
+	s, err := unseal(c.Seek([]byte(k)))
+	if err == nil && (s.key < k || s.previous >= k) {
+		err = fmt.Errorf("%w: records are missing near %q", ErrDamaged, k)
+	}
+	return s, err
+}
+
+// next returns the record after the one that the cursor is on.
+func next(c *bbolt.Cursor, current key) (sealed, error) {
+	s, err := unseal(c.Next())
+	if err == nil && s.previous != current {
+		err = fmt.Errorf("%w: records are missing after %q", ErrDamaged, current)
+	}
+	return s, err
+}
+
+// readRange returns up to limit records with keys from `from` and below `to`.
+func readRange(tx *bbolt.Tx, from, to key, limit int) (found []change, err error) {
+	err = guarded(func() error {
+		c := tx.Bucket(bucketName).Cursor()
+		s, err := seek(c, from)
+		for ; err == nil && s.key < to; s, err = next(c, s.key) {
+			if found = append(found, s.change); len(found) == limit {
+				break
+			}
+		}
+		return err
+	})
+	return found, err
+}
+
+func (t *tree) read(from, to key, limit int) (found []change, err error) {
+	err = t.db.View(func(tx *bbolt.Tx) error {
+		found, err = readRange(tx, from, to, limit)
+		return err
+	})
+	return found, err
+}
+
+// write applies changes, sorted by key, in one transaction.
+func (t *tree) write(changes []change) error {
+	tx, err := t.db.Begin(true)
+	if err != nil {
+		return err
+	}
+	err = guarded(func() error {
+		bucket := tx.Bucket(bucketName)
+		// Most new keys come at the end of their range.
+		bucket.FillPercent = 0.9
+		for len(changes) > 0 {
+			if changes, err = writeGap(bucket, changes); err != nil {
+				return err
+			}
+		}
+		return tx.Commit()
+	})
+	if err != nil {
+		// Commit may have closed the transaction already.
+		_ = guarded(tx.Rollback)
+	}
+	return err
+}
+
+// writeGap applies the changes that fall between two neighbouring records that stay, and returns the rest.
+func writeGap(bucket *bbolt.Bucket, changes []change) ([]change, error) {
+	c := bucket.Cursor()
+	successor, err := seek(c, changes[0].key)
+	if err != nil {
+		return nil, err
+	}
+	// The cursor is done with before anything is written, since writes invalidate it.
+	previous, replaced := successor.previous, false
+	var writes []sealed
+	for len(changes) > 0 && changes[0].key <= successor.key && !replaced {
+		mine := changes[0]
+		changes = changes[1:]
+		exists := mine.key == successor.key
+		if mine.value != nil {
+			writes, previous, replaced = append(writes, sealed{mine, previous}), mine.key, exists
+		} else if exists {
+			writes = append(writes, sealed{change: mine})
+			if successor, err = next(c, mine.key); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if !replaced && successor.previous != previous {
+		writes = append(writes, sealed{successor.change, previous})
+	}
+	for _, w := range writes {
+		if w.value == nil {
+			err = bucket.Delete([]byte(w.key))
+		} else {
+			err = put(bucket, w)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return changes, nil
+}
+
+// usage returns how much of the file holds records, and how much of it has ever been used.
+func (t *tree) usage() (live, used int64) {
+	_ = t.db.View(func(tx *bbolt.Tx) error { // fails only once the file is closed
+		used = tx.Size()
+		return nil
+	})
+	return used - int64(t.db.Stats().FreeAlloc), used
+}
