@@ -1,0 +1,149 @@
+package volume
+
+import (
+	"syscall"
+	"time"
+
+	"github.com/gpufs/gpufs/index"
+)
+
+// Attr is an inode as callers see it. Its StoredBytes takes in what is not committed yet.
+type Attr struct {
+	Ino Ino
+	index.Inode
+	// Settled is false while a commit may still change StoredBytes.
+	Settled bool
+}
+
+func (n *node) attr() Attr {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	a := Attr{Ino: n.ino, Inode: n.inode, Settled: n.pending == nil && n.committing == nil}
+	a.StoredBytes = n.storedBytes()
+	return a
+}
+
+// Attr returns an inode's attributes.
+func (v *Volume) Attr(ino Ino) (Attr, error) {
+	n, err := v.nodes.pin(ino)
+	if err != nil {
+		return Attr{}, err
+	}
+	defer v.nodes.unpin(n)
+	return n.attr(), nil
+}
+
+// AttrChange has the attributes to set; the others are nil.
+type AttrChange struct {
+	Mode, UID, GID *uint32
+	Size           *int64
+	Atime, Mtime   *time.Time
+	// DropSetID clears the set-user-id bit, and the set-group-id bit of a file that its group may run.
+	DropSetID bool
+}
+
+const permissionBits = 0o7777
+
+// SetAttr changes all of the attributes or none. Shrinking a file works on a full disk.
+func (v *Volume) SetAttr(ino Ino, c AttrChange) (Attr, error) {
+	before, err := v.Attr(ino)
+	if err != nil {
+		return Attr{}, err
+	}
+	buffers, frees, claim := 0, false, int64(metadataClaim)
+	if c.Size != nil {
+		switch {
+		case fileType(before.Mode) == syscall.S_IFDIR:
+			return Attr{}, errIsDirectory
+		case fileType(before.Mode) != syscall.S_IFREG || *c.Size < 0:
+			return Attr{}, errInvalid
+		case *c.Size%v.blockSize != 0:
+			buffers = 1
+		}
+		if frees = *c.Size < before.Size; frees {
+			claim = 0
+		}
+	}
+	err = v.withBuffers(buffers, frees, func(buffers *spares) error {
+		return v.changeNode(ino, claim, func(e *epoch, n *node) error { return e.setAttr(n, c, buffers) })
+	})
+	if err != nil {
+		return Attr{}, err
+	}
+	return v.Attr(ino)
+}
+
+func (e *epoch) setAttr(n *node, c AttrChange, buffers *spares) error {
+	var access acl
+	if c.Mode != nil {
+		var err error
+		if access, err = e.volume.aclOf(n.ino, &n.inode, accessACL); err != nil {
+			return err
+		}
+	}
+	if c.Size != nil {
+		if err := e.erase(n, *c.Size, MaxFileSize, buffers); err != nil {
+			return err
+		}
+		n.inode.Size = *c.Size
+		e.modified(n)
+	}
+
+	inode := &n.inode
+	e.touch(n)
+	inode.Ctime = time.Now()
+	if c.DropSetID {
+		inode.Mode = withoutSetID(inode.Mode)
+	}
+	if c.Mode != nil {
+		inode.Mode = fileType(inode.Mode) | *c.Mode&permissionBits
+	}
+	if access != nil {
+		access.setMode(inode.Mode)
+		e.batch.SetXattr(n.ino, accessACL, access.encode())
+	}
+	assign(&inode.UID, c.UID)
+	assign(&inode.GID, c.GID)
+	assign(&inode.Atime, c.Atime)
+	assign(&inode.Mtime, c.Mtime)
+	return nil
+}
+
+func assign[T uint32 | time.Time](to, from *T) {
+	if from != nil {
+		*to = *from
+	}
+}
+
+func withoutSetID(mode uint32) uint32 {
+	if fileType(mode) == syscall.S_IFDIR {
+		return mode
+	}
+	if mode&syscall.S_IXGRP != 0 {
+		mode &^= syscall.S_ISGID
+	}
+	return mode &^ syscall.S_ISUID
+}
+
+const capabilityXattr = "security.capability"
+
+// DropPrivileges takes away what a file loses when it is changed: its capabilities, and with setID its set-id bits
+// too. It reports whether there were any.
+func (v *Volume) DropPrivileges(ino Ino, setID bool) (dropped bool, err error) {
+	attr, err := v.Attr(ino)
+	if err != nil {
+		return false, err
+	}
+	if _, found, err := v.xattr(ino, &attr.Inode, capabilityXattr); err != nil {
+		return false, err
+	} else if dropped = found; found {
+		if err := v.RemoveXattr(ino, capabilityXattr); err != nil {
+			return false, err
+		}
+	}
+	if setID && withoutSetID(attr.Mode) != attr.Mode {
+		_, err = v.SetAttr(ino, AttrChange{DropSetID: true})
+		return true, err
+	}
+	return dropped, nil
+}

@@ -1,0 +1,216 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"syscall"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/index"
+)
+
+// Report is what a check found.
+type Report struct {
+	Inodes, Blocks, StoredBytes int64
+	// IndexProblems and LogProblems are faults of the metadata, which each of the two can mend in the other.
+	IndexProblems, LogProblems []string
+	// Damaged files have blocks that cannot be read.
+	Damaged []DamagedFile
+}
+
+// DamagedFile names the parts of a file that are lost.
+type DamagedFile struct {
+	Ino   Ino
+	Paths []string // from the root, without a leading slash; none if it is deleted
+	Lost  []Range
+	Cause string // of the first loss
+}
+
+// Range is a stretch of a file.
+type Range struct {
+	Offset, Length int64
+}
+
+// Clean reports whether nothing is wrong.
+func (r *Report) Clean() bool { return len(r.IndexProblems)+len(r.LogProblems)+len(r.Damaged) == 0 }
+
+// Progress hears how many stored bytes are checked, of how many. If it returns an error, the check ends with that.
+type Progress func(done, total int64) error
+
+// Check reads the log, every record of the index and every block. A volume in use is checked as it is at one
+// commit, and goes on working meanwhile.
+func (v *Volume) Check(progress Progress) (report Report, err error) {
+	reader := v.index.Reader
+	commit, _ := v.index.Progress()
+	if v.options.ReadOnly {
+		if v.rebuiltBecause != nil {
+			report.IndexProblems = append(report.IndexProblems, "the index file cannot be used: "+v.rebuiltBecause.Error())
+		}
+	} else {
+		view, err := v.currentView()
+		if errors.Is(err, index.ErrDamaged) {
+			report.IndexProblems = append(report.IndexProblems, err.Error())
+			return report, nil
+		} else if err != nil {
+			return report, err
+		}
+		defer func() { v.report("closing a view of the index", view.Close()) }()
+		reader, commit = view.Reader, view.Commit
+	}
+	if err := v.checkLogReaches(commit); err != nil {
+		report.LogProblems = append(report.LogProblems, err.Error())
+	}
+
+	err = newAudit(reader, v.blockSize, &report).run()
+	var bad map[index.BlockID]error
+	if err == nil {
+		bad, err = v.checkBlocks(reader, report.StoredBytes, progress)
+	}
+	if err == nil && len(bad) > 0 {
+		report.Damaged, err = v.filesWith(reader, bad)
+	}
+	if errors.Is(err, index.ErrDamaged) {
+		report.IndexProblems, err = append(report.IndexProblems, err.Error()), nil
+	}
+	return report, err
+}
+
+func (v *Volume) currentView() (*index.View, error) {
+	// A volume that has failed is checked as of its last commit.
+	_ = v.Sync()
+	v.flushing.Lock()
+	defer v.flushing.Unlock()
+	if err := v.flushIndex(); err != nil {
+		return nil, err
+	}
+	return v.index.View()
+}
+
+func (v *Volume) checkLogReaches(commit uint64) error {
+	// A checkpoint would remove files meanwhile. A commit would make the one before it look torn, and then whole.
+	v.flushing.Lock()
+	defer v.flushing.Unlock()
+	v.committing.Lock()
+	defer v.committing.Unlock()
+	_, reach, err := v.readLog()
+	if err == nil && reach < commit {
+		err = fmt.Errorf("the journal is %w: it ends at commit %d of %d", blockstore.ErrDamaged, reach, commit)
+	}
+	return err
+}
+
+// checkBlocks decodes every block, past the cache, and returns those that fail.
+func (v *Volume) checkBlocks(reader index.Reader, total int64, progress Progress) (map[index.BlockID]error, error) {
+	bad := map[index.BlockID]error{}
+	plain := make([]byte, v.options.Memory.batch)
+	var ids []index.BlockID
+	var loads []load
+	var used, done int64
+	checkBatch := func() error {
+		v.load(loads)
+		for i, l := range loads {
+			err := l.entry.err
+			if errors.Is(err, fs.ErrNotExist) {
+				err = v.recheck(ids[i])
+			}
+			if done += int64(l.stored.StoredSize); err != nil {
+				bad[ids[i]] = err
+			}
+		}
+		ids, loads, used = ids[:0], loads[:0], 0
+		if v.upkeep.stopped.Load() {
+			return errors.New("the check was cut short, since the volume is closing")
+		}
+		return progress(done, total)
+	}
+	err := reader.Blocks(0, index.LastPossibleBlock, func(id index.BlockID, b index.Block) error {
+		ids, loads = append(ids, id), append(loads, load{b, newEntry(plain[used:][:b.PlainSize])})
+		if used += max(int64(b.PlainSize), v.blockSize); used+codec.MaxBlockSize > int64(len(plain)) {
+			return checkBatch()
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return bad, checkBatch()
+}
+
+// recheck looks for a block where it is now, since the cleaner may have moved or freed it.
+func (v *Volume) recheck(id index.BlockID) error {
+	return v.retryIfMoved(func() error {
+		b, err := v.index.BlockTable().Find(id)
+		if err != nil || b.References == 0 {
+			return err
+		}
+		e := newEntry(make([]byte, b.PlainSize))
+		v.load([]load{{b, e}})
+		return e.err
+	})
+}
+
+func (v *Volume) filesWith(reader index.Reader, bad map[index.BlockID]error) ([]DamagedFile, error) {
+	var files []DamagedFile
+	position := map[Ino]int{}
+	err := reader.Inodes(func(ino Ino, inode index.Inode) error {
+		if inode.DataBytes == 0 {
+			return nil
+		}
+		file := DamagedFile{Ino: ino}
+		err := eachMapped(reader, ino, everything, func(number int64, id *index.BlockID) error {
+			if cause := bad[*id]; cause != nil {
+				file.lose(Range{number * v.blockSize, min(v.blockSize, inode.Size-number*v.blockSize)}, cause)
+			}
+			return nil
+		}, nil)
+		if len(file.Lost) > 0 {
+			position[ino], files = len(files), append(files, file)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return files, walk(reader, func(path string, entry Entry) {
+		if i, damaged := position[entry.Ino]; damaged {
+			files[i].Paths = append(files[i].Paths, path)
+		}
+	})
+}
+
+func (f *DamagedFile) lose(r Range, cause error) {
+	last := len(f.Lost) - 1
+	if last < 0 {
+		f.Cause = cause.Error()
+	} else if f.Lost[last].Offset+f.Lost[last].Length == r.Offset {
+		f.Lost[last].Length += r.Length
+		return
+	}
+	f.Lost = append(f.Lost, r)
+}
+
+// walk lists every name that can be reached from the root, and enters each directory once.
+func walk(reader index.Reader, each func(path string, entry Entry)) error {
+	type pending struct {
+		ino    Ino
+		prefix string
+	}
+	entered := map[Ino]bool{Root: true}
+	for stack := []pending{{Root, ""}}; len(stack) > 0; {
+		dir := stack[len(stack)-1]
+		stack = slices.Delete(stack, len(stack)-1, len(stack))
+		err := reader.Entries(dir.ino, 0, func(entry Entry) error {
+			if each(dir.prefix+entry.Name, entry); entry.Type == syscall.S_IFDIR && !entered[entry.Ino] {
+				entered[entry.Ino], stack = true, append(stack, pending{entry.Ino, dir.prefix + entry.Name + "/"})
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,202 @@
+package volume
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/index"
+)
+
+// The cleaner copies the live blocks out of mostly dead segments, without decoding them. A commit then enters their
+// new places, and only once that is durable is a segment removed.
+
+// victim is a segment that takes no more appends.
+type victim struct {
+	index.Segment
+	number uint64
+	size   int64
+}
+
+func (s victim) dead() int64        { return s.size - s.LiveBytes }
+func (s victim) deadShare() float64 { return float64(s.dead()) / float64(max(s.size, 1)) }
+
+// survey lists the segments, the emptiest first. It needs the committing lock.
+func (v *Volume) survey() []victim {
+	var all []victim
+	for number, size := range v.segments.Sizes() {
+		all = append(all, victim{v.ledger.segments[number], number, size})
+	}
+	slices.SortFunc(all, func(a, b victim) int {
+		return cmp.Or(cmp.Compare(b.deadShare(), a.deadShare()), cmp.Compare(a.number, b.number))
+	})
+	return all
+}
+
+// seal returns the segments that choose wants, and that hold nothing that is still to be committed.
+func (v *Volume) seal(choose func(victim) bool) ([]victim, error) {
+	v.committing.Lock()
+	defer v.committing.Unlock()
+	// After a failure the ledger may be ahead of the journal.
+	if err := v.Failure(); err != nil {
+		return nil, err
+	}
+	var sealed []victim
+	for _, s := range v.survey() {
+		if !choose(s) {
+			continue
+		}
+		if ok, err := v.segments.Seal(s.number); err != nil {
+			return nil, err
+		} else if ok {
+			sealed = append(sealed, s)
+		}
+	}
+	return sealed, nil
+}
+
+func (v *Volume) removeEmptySegments() error {
+	v.cleaning.Lock()
+	defer v.cleaning.Unlock()
+	return v.removeEmptyLocked()
+}
+
+func (v *Volume) removeEmptyLocked() error {
+	empty, err := v.seal(func(s victim) bool { return s.LiveBytes == 0 })
+	for _, s := range empty {
+		v.upkeep.removals.Add(1)
+		err = errors.Join(err, v.segments.Remove(s.number))
+	}
+	return err
+}
+
+// worthCleaning weighs the space to be won against the bytes to be copied. Routine cleaning takes segments that are
+// half dead, and fuller ones only while the store is more than a fifth larger than its live data.
+func worthCleaning(s victim, how effort, excess bool) bool {
+	const leastGain = 256 << 10
+	switch how {
+	case thorough:
+		return s.deadShare() > 0.01
+	case pressed:
+		return s.deadShare() > 0.05
+	default:
+		return s.dead() >= leastGain && (s.deadShare() > 0.5 || excess && s.deadShare() > 0.15)
+	}
+}
+
+func (v *Volume) clean(how effort) error {
+	v.cleaning.Lock()
+	defer v.cleaning.Unlock()
+	// One pass takes each segment once at most, so it ends however fast others write.
+	untried := v.segments.Sizes()
+	var errs []error
+	for !v.upkeep.stopped.Load() {
+		bytes, room := v.segments.Usage()
+		excess := bytes > v.totals.Load().StoredBytes*6/5
+		victims, err := v.seal(func(s victim) bool {
+			if _, ok := untried[s.number]; !ok || room <= 0 || !worthCleaning(s, how, excess) {
+				return false
+			}
+			delete(untried, s.number)
+			// On a full disk the reserve covers one segment.
+			if room -= s.LiveBytes; how == pressed {
+				room = 0
+			}
+			return true
+		})
+		if err != nil || len(victims) == 0 && room > 0 {
+			return errors.Join(append(errs, err)...)
+		}
+		err = errors.Join(v.evacuate(victims), v.removeEmptyLocked())
+		if errs = append(errs, err); blockstore.IsFull(err) {
+			break
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// move is a block that was copied.
+type move struct {
+	id       index.BlockID
+	from, to blockstore.Place
+}
+
+// evacuate moves the blocks that it can read. A damaged one is copied as it is, and an unreadable one stays, and
+// keeps its segment.
+func (v *Volume) evacuate(victims []victim) error {
+	ids, blocks, err := v.blocksIn(victims)
+	if err != nil || len(ids) == 0 {
+		return err
+	}
+	var moves []move
+	var places []blockstore.Place
+	var buffer []byte
+	var unreadable error
+	for step := int(int64(v.options.Memory.batch) / 4 / v.blockSize); len(ids) > 0 && err == nil; {
+		count := min(step, len(ids))
+		read, errs := v.readPayloads(blocks[:count], &buffer)
+		var payloads [][]byte
+		var copied []move
+		for i := range count {
+			if unreadable = cmp.Or(unreadable, errs[i]); errs[i] == nil {
+				payloads, copied = append(payloads, read[i]), append(copied, move{id: ids[i], from: placeOf(blocks[i])})
+			}
+		}
+		var to []blockstore.Place
+		to, err = v.segments.Append(payloads, blockstore.Optional)
+		for i := range to {
+			copied[i].to = to[i]
+		}
+		moves, places = append(moves, copied[:len(to)]...), append(places, to...)
+		ids, blocks = ids[count:], blocks[count:]
+	}
+	// What was copied before a failure is committed too, so that the space it took is not wasted.
+	commitErr := v.commit(func(f *folding) error { return f.relocate(moves) })
+	v.segments.Settle(places)
+	return errors.Join(unreadable, err, commitErr)
+}
+
+func (v *Volume) blocksIn(victims []victim) (ids []index.BlockID, blocks []index.Block, err error) {
+	chosen := map[uint64]bool{}
+	for _, s := range victims {
+		chosen[s.number] = true
+	}
+	slices.SortFunc(victims, func(a, b victim) int { return cmp.Compare(a.First, b.First) })
+	var scanned index.BlockID
+	for _, s := range victims {
+		if s.Last <= scanned {
+			continue
+		}
+		err = v.index.Blocks(max(s.First, scanned+1), s.Last, func(id index.BlockID, b index.Block) error {
+			if chosen[b.Segment] {
+				ids, blocks = append(ids, id), append(blocks, b)
+			}
+			return nil
+		})
+		if scanned = s.Last; err != nil {
+			break
+		}
+	}
+	return ids, blocks, err
+}
+
+// relocate enters the new places of the blocks that are still where the cleaner found them.
+func (f *folding) relocate(moves []move) error {
+	for _, m := range moves {
+		b, err := f.blocks.Find(m.id)
+		if err != nil {
+			return err
+		}
+		if b.References == 0 || placeOf(b) != m.from {
+			continue
+		}
+		f.countInSegment(m.id, b, -1)
+		b.Segment, b.Offset = m.to.Segment, m.to.Offset
+		f.countInSegment(m.id, b, 1)
+		if err := f.blocks.Set(m.id, b); err != nil {
+			return err
+		}
+	}
+	return nil
+}

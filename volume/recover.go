@@ -1,0 +1,142 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/index"
+)
+
+// recover brings the index up to the last whole commit. It reports whether the index has commits that the log
+// has lost.
+func (v *Volume) recover() (logIsBehind bool, err error) {
+	if v.log, err = blockstore.OpenLog(v.store.Disk, v.space, v.store.Superblock.ID); err != nil {
+		return false, err
+	}
+	if !v.options.ReadOnly {
+		if err := v.log.SyncTail(); err != nil {
+			return false, err
+		}
+	}
+	logIsBehind, err = v.resumeIndex()
+	if err != nil {
+		if !errors.Is(err, fs.ErrNotExist) || len(v.log.Files()) > 0 {
+			v.rebuiltBecause = err
+			v.options.Log.Warn("rebuilding the index from the log", "cause", err)
+		}
+		err = v.rebuildIndex()
+	}
+	if errors.Is(err, blockstore.ErrDamaged) || errors.Is(err, index.ErrDamaged) {
+		err = fmt.Errorf("%w; run gpufs fsck --repair", err)
+	}
+	return logIsBehind, err
+}
+
+// resumeIndex opens the index file, and replays what it lacks.
+func (v *Volume) resumeIndex() (logIsBehind bool, err error) {
+	if v.index, err = index.Open(v.store.IndexPath, v.store.Superblock.ID, v.options.ReadOnly); err != nil {
+		return false, err
+	}
+	journaled, err := v.replay()
+	if err == nil {
+		// A mount that cannot even read these is better off with a new index.
+		err = new(ledger).load(v.index)
+	}
+	if err != nil {
+		err = errors.Join(err, v.index.Close())
+		v.index = nil
+		return false, err
+	}
+	commit, _ := v.index.Progress()
+	return journaled < commit && !slices.Contains(v.log.Checkpoints(), commit), nil
+}
+
+// replay applies the journal to the index, and returns the journal's last commit.
+func (v *Volume) replay() (uint64, error) {
+	applied, _ := v.index.Progress()
+	journaled, err := v.log.Replay(applied, func(commit uint64, parts [][]byte) error {
+		if err := v.index.Replay(commit, parts...); err != nil {
+			return err
+		}
+		if _, backlog := v.index.Progress(); backlog < flushBacklog || v.options.ReadOnly {
+			return nil
+		}
+		// A full disk must still mount, so that files can be deleted.
+		if err := v.flushIndex(); !blockstore.IsFull(err) {
+			return err
+		}
+		return nil
+	})
+	applied, _ = v.index.Progress()
+	if checkpoints := v.log.Checkpoints(); err == nil && len(checkpoints) > 0 && checkpoints[0] > applied {
+		// Even a torn checkpoint shows that its commit was durable.
+		err = fmt.Errorf("the log is %w: it reaches commit %d of at least %d", blockstore.ErrDamaged, applied, checkpoints[0])
+	}
+	return journaled, err
+}
+
+// rebuildIndex makes the index anew from the newest sound checkpoint and the journal. It leaves the old file
+// alone unless the log is whole.
+func (v *Volume) rebuildIndex() error {
+	base, _, err := v.readLog()
+	if err == nil {
+		err = v.restoreCheckpoint(base)
+	}
+	if err == nil {
+		_, err = v.replay()
+	}
+	return err
+}
+
+// soundCheckpoint returns the commit of the newest checkpoint that reads whole, or zero.
+func (v *Volume) soundCheckpoint() (uint64, error) {
+	for _, commit := range v.log.Checkpoints() {
+		err := v.log.ReadCheckpoint(commit, func([]byte) error { return nil })
+		if !errors.Is(err, blockstore.ErrDamaged) {
+			return commit, err
+		}
+	}
+	return 0, nil
+}
+
+// readLog reads all that a rebuild would. It returns the newest sound checkpoint, and the last commit that can be
+// reached from it, also when that is not the last there was.
+func (v *Volume) readLog() (base, reach uint64, err error) {
+	if base, err = v.soundCheckpoint(); err != nil {
+		return 0, 0, err
+	}
+	reach = base
+	_, err = v.log.Replay(base, func(commit uint64, _ [][]byte) error {
+		reach = commit
+		return nil
+	})
+	if checkpoints := v.log.Checkpoints(); len(checkpoints) > 0 && checkpoints[0] > reach {
+		err = fmt.Errorf("the checkpoint of commit %d is %w", checkpoints[0], blockstore.ErrDamaged)
+	}
+	return base, reach, err
+}
+
+func (v *Volume) restoreCheckpoint(commit uint64) error {
+	export := func(each func([]byte) error) error {
+		if commit == 0 {
+			return nil
+		}
+		return v.log.ReadCheckpoint(commit, each)
+	}
+	if v.options.ReadOnly {
+		v.index = index.InMemory()
+		return export(func(part []byte) error { return v.index.Replay(commit, part) })
+	}
+	// The log has all that the old file had, and its space may be needed.
+	if err := os.Remove(v.store.IndexPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return v.space.Spend(blockstore.Optional, func() (err error) {
+		v.index, err = index.Build(v.store.IndexPath, v.store.Superblock.ID, commit, export)
+		return err
+	})
+}

@@ -1,0 +1,286 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/index"
+)
+
+// Ino numbers an inode.
+type Ino = index.Ino
+
+// Root is the top directory.
+const Root Ino = 1
+
+// Store is where a volume lives.
+type Store struct {
+	Disk       blockstore.Disk
+	Superblock blockstore.Superblock
+	Reserved   int64 // what the disk holds back already
+	IndexPath  string
+}
+
+// StoreIn describes a store in a local folder.
+func StoreIn(f *blockstore.Folder) Store {
+	return Store{Disk: f, Superblock: f.Superblock, Reserved: f.Reserved(), IndexPath: filepath.Join(f.Path, "index.db")}
+}
+
+// Options configure an open volume. All must be set.
+type Options struct {
+	Engine  codec.Engine
+	Setting codec.Setting
+	Memory  *Memory
+	Log     *slog.Logger
+	// ReadOnly volumes write nothing to the store.
+	ReadOnly bool
+
+	// manual turns off commits and upkeep in the background, for tests that choose their moments.
+	manual bool
+}
+
+// Volume is an open filesystem. It is safe for concurrent use.
+type Volume struct {
+	options   Options
+	store     Store
+	blockSize int64
+
+	index    *index.Index
+	space    *blockstore.Space
+	segments *blockstore.Segments
+	log      *blockstore.Log
+
+	nodes     nodeTable
+	lastIno   atomic.Uint64
+	writeback *writeback
+	cache     *cache
+	upkeep    upkeep
+
+	// See the package comment for these.
+	cleaning, flushing, committing sync.Mutex
+	gate, names                    sync.RWMutex
+
+	// Guarded by gate.
+	epoch  *epoch
+	frozen bool
+
+	// Guarded by committing.
+	ledger    ledger
+	committed uint64 // the last durable epoch
+	wrote     bool   // since Open
+
+	// rebuiltBecause is what was wrong with the index file when the volume was opened.
+	rebuiltBecause error
+
+	totals  atomic.Pointer[index.Totals] // as of the last commit
+	failure atomic.Pointer[error]
+}
+
+// Open recovers the volume in a store, or makes an empty one in a new store.
+func Open(store Store, options Options) (*Volume, error) {
+	if err := options.Setting.Check(); err != nil {
+		return nil, err
+	}
+	v := newVolume(store, options)
+	if err := v.start(); err != nil {
+		v.upkeep.stop()
+		return nil, errors.Join(err, v.closeFiles())
+	}
+	return v, nil
+}
+
+func newVolume(store Store, options Options) *Volume {
+	v := &Volume{options: options, store: store, blockSize: int64(store.Superblock.BlockSize)}
+	v.space = blockstore.NewSpace(store.Disk, store.Reserved)
+	v.writeback, v.cache = newWriteback(v), newCache(options.Memory, int(v.blockSize))
+	return v
+}
+
+func (v *Volume) start() error {
+	logIsBehind, err := v.recover()
+	if err != nil {
+		return err
+	}
+	if err := v.ledger.load(v.index); err != nil {
+		return err
+	}
+	if v.segments, err = blockstore.OpenSegments(v.store.Disk, v.space, v.ledger.LastSegment+1); err != nil {
+		return err
+	}
+	totals := v.ledger.Totals
+	v.totals.Store(&totals)
+	v.lastIno.Store(uint64(totals.LastIno))
+	v.nodes.init(v.index, v.options.Memory.budget, v.blockSize)
+	v.committed, _ = v.index.Progress()
+	v.epoch = v.newEpoch(v.committed + 1)
+
+	if v.committed == 0 {
+		return v.format()
+	}
+	if v.options.ReadOnly {
+		return nil
+	}
+	if logIsBehind {
+		v.options.Log.Warn("the journal has lost its end; writing a checkpoint from the index")
+		if err := v.checkpoint(); err != nil {
+			return err
+		}
+	}
+	v.setReserve()
+	v.wakeUpkeep()
+	return v.index.Orphans(v.reclaimNow)
+}
+
+func (v *Volume) format() error {
+	if bytes, _ := v.segments.Usage(); bytes > 0 {
+		return fmt.Errorf("the store is %w: it has segments, but no journal, checkpoint or index; restore it from a backup",
+			blockstore.ErrDamaged)
+	}
+	v.lastIno.Store(uint64(Root))
+	root := v.nodes.add(Root, newInode(syscall.S_IFDIR|0o755, uint32(os.Geteuid()), uint32(os.Getegid())))
+	root.inode.Links, root.inode.Parent = 2, Root
+	if v.options.ReadOnly {
+		return nil
+	}
+	defer v.nodes.unpin(root)
+	v.setReserve()
+	err := v.change(0, func(e *epoch) error {
+		e.update(root, func(*index.Inode) {})
+		return nil
+	})
+	return errors.Join(err, v.Sync())
+}
+
+// Close commits all changes and closes the store's files. No other call may be running.
+func (v *Volume) Close() error {
+	v.upkeep.stop()
+	v.cache.wait()
+	var err error
+	if !v.options.ReadOnly {
+		err = v.finish()
+	}
+	v.writeback.wait()
+	return errors.Join(err, v.closeFiles())
+}
+
+// Interrupt makes a check or a compaction that is running end soon, so that the volume can be closed.
+func (v *Volume) Interrupt() { v.upkeep.stopped.Store(true) }
+
+// Freeze refuses all further changes, and makes those before it durable. It is for a process that must end while
+// the volume is in use.
+func (v *Volume) Freeze() error {
+	v.gate.Lock()
+	v.frozen = true
+	v.gate.Unlock()
+	return v.Sync()
+}
+
+func (v *Volume) finish() error {
+	for _, ino := range v.nodes.takeOrphans() {
+		// If this fails, the next mount does it.
+		v.report("removing a deleted file", v.reclaimNow(ino))
+	}
+	if err := v.Sync(); err != nil {
+		return err
+	}
+	v.committing.Lock()
+	wrote := v.wrote
+	v.committing.Unlock()
+	if wrote {
+		// Damage to the last record of a journal looks like a torn write, so let that record hold nothing.
+		if err := v.commit(nil); err != nil {
+			return err
+		}
+	}
+	// All is durable. What follows only saves space and the next mount's time.
+	v.report("removing empty segments", v.removeEmptySegments())
+	v.report("updating the index", v.tendIndex(routine))
+	v.setReserve()
+	v.space.Fit()
+	return nil
+}
+
+func (v *Volume) closeFiles() error {
+	var errs []error
+	if v.epoch != nil {
+		v.gate.Lock()
+		v.epoch.stopTimer()
+		v.gate.Unlock()
+	}
+	if v.segments != nil {
+		errs = append(errs, v.segments.Close())
+	}
+	if v.log != nil {
+		errs = append(errs, v.log.Close())
+	}
+	if v.index != nil {
+		errs = append(errs, v.index.Close())
+	}
+	return errors.Join(errs...)
+}
+
+func (v *Volume) report(doing string, err error) {
+	if err != nil {
+		v.options.Log.Warn(doing+" failed", "error", err)
+	}
+}
+
+// Failure returns why the volume has turned read-only, or nil.
+func (v *Volume) Failure() error {
+	if failure := v.failure.Load(); failure != nil {
+		return *failure
+	}
+	return nil
+}
+
+// fail makes the volume read-only for good. Nothing is retried: after a failed flush Linux may have dropped the
+// pages, and a second flush would then succeed without them.
+func (v *Volume) fail(cause error) error {
+	cure := "mend or free the disk, and mount again"
+	if errors.Is(cause, index.ErrDamaged) {
+		cure = "unmount, and run gpufs fsck --repair"
+	}
+	failure := fmt.Errorf("changes since the last commit cannot be stored: %w; %s", cause, cure)
+	if v.failure.CompareAndSwap(nil, &failure) {
+		v.options.Log.Error("the volume is now read-only", "error", failure)
+		v.writeback.wakeAll()
+	}
+	return v.Failure()
+}
+
+// Usage is how much a volume holds, as of its last commit, and how much more it could.
+type Usage struct {
+	Inodes int64
+	// LogicalBytes is the files' data without holes, and StoredBytes what that is compressed to.
+	LogicalBytes, StoredBytes int64
+	// DiskBytes is all that the store occupies, with its reserve; FreeBytes is what the disk has left for it.
+	DiskBytes, ReserveBytes, FreeBytes int64
+	BlockSize                          int
+}
+
+// Usage never waits for a commit.
+func (v *Volume) Usage() (Usage, error) {
+	totals := v.totals.Load()
+	segments, _ := v.segments.Usage()
+	journal, checkpoints := v.log.Usage()
+	_, indexFile := v.index.Usage()
+	reserve, unclaimed := v.space.Usage()
+	_, free, err := v.store.Disk.Space()
+	if v.options.ReadOnly {
+		unclaimed = 0
+	}
+	reserve -= max(unclaimed, 0)
+	return Usage{
+		Inodes: totals.Inodes, LogicalBytes: totals.DataBytes, StoredBytes: totals.StoredBytes,
+		DiskBytes: segments + journal + checkpoints + indexFile + reserve, ReserveBytes: reserve,
+		FreeBytes: max(free+unclaimed, 0), BlockSize: int(v.blockSize),
+	}, err
+}

@@ -1,0 +1,230 @@
+package volume
+
+import (
+	"bytes"
+	"cmp"
+	"math/bits"
+	"runtime"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/index"
+)
+
+// writeback owns the block buffers, and takes sealed blocks from them to the segments.
+//
+// Blocks queue in the order of their sealing, and so of their epochs. A batch leaves when it is full, when a commit
+// needs its first block, or when a writer waits for buffers and nothing else would free any.
+type writeback struct {
+	volume      *Volume
+	buffers     []byte
+	batchBlocks int
+
+	mu        sync.Mutex // guards all below
+	freed     sync.Cond
+	free      []uint64 // a bit for each buffer
+	freeCount int
+	waiting   int // writers that need buffers
+	queue     []*block
+	slabs     [][]byte // room for a batch's compressed bytes, one for each batch that could start
+	needed    uint64   // the last epoch that a commit has asked for
+}
+
+func newWriteback(v *Volume) *writeback {
+	m, blockSize := v.options.Memory, int(v.blockSize)
+	w := &writeback{
+		volume: v, buffers: m.write, batchBlocks: m.batch / blockSize, freeCount: len(m.write) / blockSize,
+		slabs: slices.Collect(slices.Chunk(m.stored, m.batch)),
+	}
+	w.freed.L = &w.mu
+	w.free = make([]uint64, w.freeCount/64+1)
+	for i := range w.freeCount {
+		w.free[i/64] |= 1 << (i % 64)
+	}
+	return w
+}
+
+// take waits for so many empty buffers. They are the lowest free ones, so they tend to be neighbours, which an
+// engine can take in one piece, and a light load touches little memory.
+func (w *writeback) take(count int) ([][]byte, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for w.freeCount < count {
+		if w.volume.Failure() != nil {
+			return nil, errReadOnly
+		}
+		w.waiting++
+		if w.dispatch(); len(w.slabs) < batchesInFlight {
+			w.freed.Wait()
+		} else {
+			// Open blocks hold the buffers, and a commit seals them. Its failure is seen above.
+			w.mu.Unlock()
+			_ = w.volume.Sync()
+			runtime.Gosched()
+			w.mu.Lock()
+		}
+		w.waiting--
+	}
+	size := int(w.volume.blockSize)
+	taken := make([][]byte, 0, count)
+	for word := 0; len(taken) < count; word++ {
+		for ; w.free[word] != 0 && len(taken) < count; w.free[word] &= w.free[word] - 1 {
+			at := (word*64 + bits.TrailingZeros64(w.free[word])) * size
+			taken = append(taken, w.buffers[at:at:at+size])
+		}
+	}
+	w.freeCount -= count
+	return taken, nil
+}
+
+// giveBack frees buffers, and the disk space that was claimed with each.
+func (w *writeback) giveBack(buffers ...[]byte) {
+	if len(buffers) == 0 {
+		return
+	}
+	w.volume.space.Release(int64(len(buffers)) * w.volume.blockSize)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, buffer := range buffers {
+		offset := uintptr(unsafe.Pointer(unsafe.SliceData(buffer))) - uintptr(unsafe.Pointer(&w.buffers[0]))
+		i := int64(offset) / w.volume.blockSize
+		w.free[i/64] |= 1 << (i % 64)
+	}
+	w.freeCount += len(buffers)
+	w.freed.Broadcast()
+}
+
+func (w *writeback) wakeAll() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.freed.Broadcast()
+}
+
+// seal queues open blocks, whose node is locked.
+func (w *writeback) seal(blocks ...*block) {
+	if len(blocks) == 0 {
+		return
+	}
+	for _, b := range blocks {
+		b.sealed = true
+		b.epoch.unstored.Add(1)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.queue = append(w.queue, blocks...)
+	w.dispatch()
+}
+
+// drain returns once all blocks of an epoch that has ended are stored, or the volume has failed.
+func (w *writeback) drain(e *epoch) {
+	w.mu.Lock()
+	w.needed = e.number
+	w.dispatch()
+	w.mu.Unlock()
+	e.unstored.Wait()
+}
+
+// wait returns once no batch is running.
+func (w *writeback) wait() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for len(w.slabs) < batchesInFlight {
+		w.freed.Wait()
+	}
+}
+
+func (w *writeback) dispatch() {
+	for len(w.slabs) > 0 && len(w.queue) > 0 {
+		starving := w.waiting > 0 && len(w.slabs) == batchesInFlight
+		if len(w.queue) < w.batchBlocks && w.queue[0].epoch.number > w.needed && !starving {
+			return
+		}
+		batch, slab := slices.Clone(w.queue[:min(len(w.queue), w.batchBlocks)]), w.slabs[len(w.slabs)-1]
+		w.queue, w.slabs = slices.Delete(w.queue, 0, len(batch)), w.slabs[:len(w.slabs)-1]
+		go w.run(batch, slab)
+	}
+}
+
+func (w *writeback) run(batch []*block, slab []byte) {
+	if w.volume.Failure() == nil {
+		if err := w.store(batch, slab); err != nil {
+			// The blocks keep their buffers, so that they can still be read.
+			_ = w.volume.fail(err)
+		}
+	}
+	for _, b := range batch {
+		b.epoch.unstored.Done()
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.slabs = append(w.slabs, slab)
+	w.dispatch()
+	w.freed.Broadcast()
+}
+
+func (w *writeback) store(batch []*block, slab []byte) error {
+	// A file's blocks then lie in order on the disk.
+	slices.SortFunc(batch, func(a, b *block) int {
+		return cmp.Or(cmp.Compare(a.node.ino, b.node.ino), cmp.Compare(a.number, b.number))
+	})
+	jobs, jobOf := make([]codec.Block, 0, len(batch)), make([]int, len(batch))
+	for i, b := range batch {
+		b.node.mu.RLock()
+		replaced := b.replaced
+		b.node.mu.RUnlock()
+		if jobOf[i] = -1; replaced || !b.summed && isZero(b.data) {
+			continue
+		}
+		job := codec.Block{Plain: b.data, PlainSum: b.stored.PlainSum, Stored: slab[:0:len(b.data)]}
+		if !b.summed {
+			job.PlainSum = codec.Checksum(b.data)
+		}
+		jobOf[i], jobs, slab = len(jobs), append(jobs, job), slab[len(b.data):]
+	}
+
+	if err := w.volume.options.Engine.Compress(jobs, w.volume.options.Setting); err != nil {
+		return err
+	}
+	payloads := make([][]byte, len(jobs))
+	for i := range jobs {
+		payloads[i] = jobs[i].Stored
+	}
+	places, err := w.volume.segments.Append(payloads, blockstore.Promised)
+	if err != nil {
+		return err
+	}
+
+	buffers := make([][]byte, len(batch))
+	for i, b := range batch {
+		var stored index.Block
+		if j := jobOf[i]; j >= 0 {
+			stored = storedBlock(&jobs[j], places[j])
+			b.epoch.mu.Lock()
+			b.epoch.appended = append(b.epoch.appended, places[j])
+			b.epoch.mu.Unlock()
+		}
+		b.node.mu.Lock()
+		if !b.replaced {
+			b.layer.bytes += int64(stored.StoredSize) - b.footprint()
+		}
+		buffers[i], b.data, b.stored = b.data, nil, stored
+		b.node.mu.Unlock()
+	}
+	w.giveBack(buffers...)
+	return nil
+}
+
+func storedBlock(job *codec.Block, place blockstore.Place) index.Block {
+	return index.Block{
+		Segment: place.Segment, Offset: place.Offset, Codec: job.Codec, References: 1,
+		StoredSize: uint32(len(job.Stored)), StoredSum: job.StoredSum,
+		PlainSize: uint32(len(job.Plain)), PlainSum: job.PlainSum,
+	}
+}
+
+var zeros [codec.MaxBlockSize]byte
+
+func isZero(data []byte) bool { return bytes.Equal(data, zeros[:len(data)]) }

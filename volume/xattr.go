@@ -1,0 +1,121 @@
+package volume
+
+import (
+	"syscall"
+	"time"
+
+	"github.com/gpufs/gpufs/index"
+)
+
+// xattr spares most files a look in the index.
+func (v *Volume) xattr(ino Ino, inode *index.Inode, name string) ([]byte, bool, error) {
+	if inode.XattrListBytes == 0 {
+		return nil, false, nil
+	}
+	return v.index.Xattr(ino, name)
+}
+
+// Xattr returns an extended attribute.
+func (v *Volume) Xattr(ino Ino, name string) ([]byte, error) {
+	attr, err := v.Attr(ino)
+	if err != nil {
+		return nil, err
+	}
+	value, found, err := v.xattr(ino, &attr.Inode, name)
+	if err == nil && !found {
+		err = errNoAttribute
+	}
+	return value, err
+}
+
+// XattrNames lists an inode's extended attributes.
+func (v *Volume) XattrNames(ino Ino) ([]string, error) {
+	attr, err := v.Attr(ino)
+	if err != nil || attr.XattrListBytes == 0 {
+		return nil, err
+	}
+	return v.index.XattrNames(ino)
+}
+
+// XattrOptions are the conditions of SetXattr.
+type XattrOptions struct {
+	MustBeNew, MustExist bool
+	// DropSetGID clears the set-group-id bit along with setting an access ACL, for a caller outside the group.
+	DropSetGID bool
+}
+
+// SetXattr sets an extended attribute. An access ACL also sets the permission bits.
+func (v *Volume) SetXattr(ino Ino, name string, value []byte, options XattrOptions) error {
+	switch {
+	case name == "" || len(name) > MaxNameLength:
+		return errRange
+	case len(value) > maxXattrBytes:
+		return errValueTooBig
+	}
+	var list acl
+	if name == accessACL || name == defaultACL {
+		var ok bool
+		if list, ok = decodeACL(value); !ok {
+			return errInvalid
+		}
+	}
+	return v.changeNode(ino, metadataClaim+3*int64(len(value)), func(e *epoch, n *node) error {
+		_, exists, err := v.xattr(ino, &n.inode, name)
+		switch {
+		case err != nil:
+			return err
+		case exists && options.MustBeNew:
+			return errExists
+		case !exists && options.MustExist:
+			return errNoAttribute
+		case !exists && n.inode.XattrListBytes+listBytes(name) > maxXattrBytes:
+			return errNoSpace
+		}
+		e.touch(n)
+		n.inode.Ctime = time.Now()
+		if exists {
+			e.deleteXattr(ino, &n.inode, name)
+		}
+		if name == accessACL {
+			if n.inode.Mode = n.inode.Mode&^0o777 | list.mode(); options.DropSetGID {
+				n.inode.Mode &^= syscall.S_ISGID
+			}
+			if list.isMinimal() {
+				return nil
+			}
+		}
+		e.addXattr(ino, &n.inode, name, value)
+		return nil
+	})
+}
+
+// RemoveXattr removes an extended attribute.
+func (v *Volume) RemoveXattr(ino Ino, name string) error {
+	return v.changeNode(ino, 0, func(e *epoch, n *node) error {
+		_, exists, err := v.xattr(ino, &n.inode, name)
+		switch {
+		case err != nil:
+			return err
+		case exists:
+			e.touch(n)
+			n.inode.Ctime = time.Now()
+			e.deleteXattr(ino, &n.inode, name)
+		case name != accessACL && name != defaultACL:
+			return errNoAttribute
+		}
+		return nil
+	})
+}
+
+func listBytes(name string) int64 { return int64(len(name) + 1) }
+
+func (e *epoch) addXattr(ino Ino, inode *index.Inode, name string, value []byte) {
+	e.batch.SetXattr(ino, name, value)
+	e.weight.Add(int64(2*len(value) + nodeWeight/4))
+	inode.XattrListBytes += listBytes(name)
+}
+
+func (e *epoch) deleteXattr(ino Ino, inode *index.Inode, name string) {
+	e.batch.DeleteXattr(ino, name)
+	inode.XattrListBytes -= listBytes(name)
+}
