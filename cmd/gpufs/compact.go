@@ -1,0 +1,50 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/volume"
+)
+
+func compactCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "compact TARGET",
+		Short:   "Give dead space back now",
+		Long:    "Give back the space of overwritten and deleted data now; a mount does most of this by itself.\nTARGET is a path in a mount, or a store.",
+		Example: "  gpufs compact /mnt/x",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(_ *cobra.Command, args []string) error {
+			t, err := findTarget(args[0])
+			if err != nil {
+				return err
+			}
+			before, after, err := t.compact()
+			if err == nil {
+				fmt.Printf("The store took %s, and now takes %s for %s of compressed data.\n",
+					humanBytes(before.DiskBytes), humanBytes(after.DiskBytes), humanBytes(after.StoredBytes))
+			}
+			return err
+		},
+	}
+}
+
+func (t target) compact() (before, after volume.Usage, err error) {
+	if t.daemon != nil {
+		before = currentStatus(t.daemon).Usage
+		reply, err := t.daemon.Do(control.Compact, nil)
+		return before, reply.Status.Usage, err
+	}
+	err = t.withVolume(true, func(v *volume.Volume) (err error) {
+		if before, err = v.Usage(); err == nil {
+			err = v.Compact()
+		}
+		if err == nil {
+			after, err = v.Usage()
+		}
+		return err
+	})
+	return before, after, err
+}

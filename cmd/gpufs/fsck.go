@@ -1,0 +1,165 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/volume"
+)
+
+// fsckResult is the output of --json. Its keys are never removed or renamed.
+type fsckResult struct {
+	Inodes      int64         `json:"inodes"`
+	Blocks      int64         `json:"blocks"`
+	StoredBytes int64         `json:"stored_bytes"`
+	Repairs     []string      `json:"repairs"`
+	Lost        []string      `json:"lost"`
+	Problems    []string      `json:"problems"`
+	Damaged     []damagedFile `json:"damaged_files"`
+}
+
+type damagedFile struct {
+	Inode  uint64      `json:"inode"`
+	Paths  []string    `json:"paths"`
+	Ranges []byteRange `json:"ranges"`
+	Cause  string      `json:"cause"`
+}
+
+type byteRange struct {
+	Offset int64 `json:"offset"`
+	Length int64 `json:"length"`
+}
+
+func fsckCommand() *cobra.Command {
+	var repair, asJSON bool
+	command := &cobra.Command{
+		Use:   "fsck TARGET",
+		Short: "Check the index and every block, and name damaged files",
+		Long: "Check the log, the index and every block, and name damaged files. The exit status is 0 if nothing is wrong.\n" +
+			"TARGET is a path in a mount, or a store. A repair needs a store that is not mounted.",
+		Example: "  gpufs fsck /mnt/x\n  gpufs fsck /data/store --repair",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(_ *cobra.Command, args []string) error {
+			t, err := findTarget(args[0])
+			if err != nil {
+				return err
+			}
+			bar := progressBar{label: "checking"}
+			report, repaired, err := t.fsck(repair, bar.update)
+			if bar.erase(); err != nil {
+				return err
+			}
+			result := fsckResultOf(report, repaired)
+			if !asJSON {
+				result.print()
+			} else if err := printJSON(result); err != nil {
+				return err
+			}
+			return result.verdict(t)
+		},
+	}
+	command.Flags().BoolVar(&repair, "repair", false, "rebuild a lost or damaged index or log")
+	command.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return command
+}
+
+const superblockProblem = "one copy of the superblock is damaged"
+
+func checkFolder(folder *blockstore.Folder, check func() (volume.Report, error)) (volume.Report, error) {
+	report, err := check()
+	if !folder.SuperblockIsWhole() {
+		report.LogProblems = append(report.LogProblems, superblockProblem)
+	}
+	return report, err
+}
+
+func (t target) fsck(repair bool, progress volume.Progress) (report volume.Report, repaired volume.Repaired, err error) {
+	if t.daemon != nil {
+		if repair {
+			return report, repaired, fmt.Errorf("a mounted store cannot be repaired; unmount %s, and run this on %s",
+				t.daemon.Status.Mountpoint, t.store)
+		}
+		reply, err := t.daemon.Do(control.Check, progress)
+		return reply.Report, repaired, err
+	}
+	err = t.withFolder(repair, func(folder *blockstore.Folder, options volume.Options) (err error) {
+		inspect := func() (volume.Report, error) { return volume.Inspect(volume.StoreIn(folder), options, progress) }
+		var mended []string
+		if repair && !folder.SuperblockIsWhole() {
+			if err := folder.MendSuperblock(); err != nil {
+				return err
+			}
+			mended = []string{"rewrote the damaged copy of the superblock"}
+		}
+		if report, err = checkFolder(folder, inspect); err != nil || !repair {
+			return err
+		}
+		if repaired, err = volume.Repair(volume.StoreIn(folder), options, report, folder.SetAside); err == nil && len(repaired.Done) > 0 {
+			report, err = inspect()
+		}
+		repaired.Done = append(mended, repaired.Done...)
+		return err
+	})
+	return report, repaired, err
+}
+
+func fsckResultOf(report volume.Report, repaired volume.Repaired) fsckResult {
+	// Lists are empty, never null.
+	list := func(lists ...[]string) []string { return append([]string{}, slices.Concat(lists...)...) }
+	result := fsckResult{
+		Inodes: report.Inodes, Blocks: report.Blocks, StoredBytes: report.StoredBytes, Damaged: []damagedFile{},
+		Repairs: list(repaired.Done), Lost: list(repaired.Lost), Problems: list(report.LogProblems, report.IndexProblems),
+	}
+	for _, file := range report.Damaged {
+		damaged := damagedFile{Inode: uint64(file.Ino), Paths: list(file.Paths), Cause: file.Cause}
+		for _, lost := range file.Lost {
+			damaged.Ranges = append(damaged.Ranges, byteRange(lost))
+		}
+		result.Damaged = append(result.Damaged, damaged)
+	}
+	return result
+}
+
+func (r fsckResult) print() {
+	for i, lines := range [][]string{r.Repairs, r.Lost, r.Problems} {
+		for _, line := range lines {
+			fmt.Println([]string{"repaired:", "lost:", "problem:"}[i], printable(line))
+		}
+	}
+	for _, file := range r.Damaged {
+		var ranges []string
+		for _, lost := range file.Ranges {
+			ranges = append(ranges, fmt.Sprintf("%d-%d", lost.Offset, lost.Offset+lost.Length-1))
+		}
+		paths := file.Paths
+		if len(paths) == 0 {
+			paths = []string{fmt.Sprintf("deleted inode %d", file.Inode)}
+		}
+		for _, path := range paths {
+			fmt.Printf("damaged: %s: bytes %s (%s)\n", printable(path), strings.Join(ranges, ", "), printable(file.Cause))
+		}
+	}
+	fmt.Printf("Checked %d files and directories, and %d blocks of %s in all.\n", r.Inodes, r.Blocks, humanBytes(r.StoredBytes))
+}
+
+func (r fsckResult) verdict(t target) error {
+	switch {
+	case len(r.Problems) > 0 && len(r.Repairs) > 0:
+		return errors.New("the repair left problems; copy out what can be read, and restore the rest from a backup")
+	case len(r.Problems) > 0:
+		return fmt.Errorf("the metadata has problems; with the store unmounted, run gpufs fsck --repair %s", t.store)
+	case len(r.Lost) > 0:
+		return fmt.Errorf("not all could be saved; the files that were given up are in %s",
+			filepath.Join(t.store, blockstore.SetAsideFolder))
+	case len(r.Damaged) > 0:
+		return fmt.Errorf("damaged files: %d; their other bytes can be read; restore or delete them", len(r.Damaged))
+	}
+	return nil
+}

@@ -1,0 +1,142 @@
+package main
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpufs/gpufs/internal/mounttable"
+)
+
+// readyVariable tells a daemon that descriptor 3 leads to the command that started it. It writes there what the
+// user should see, and then readyMark if the mount works.
+const (
+	readyVariable = "GPUFS_READY"
+	readyMark     = "\x00"
+)
+
+func mountCommand() *cobra.Command {
+	var optionLists []string
+	var foreground bool
+	command := &cobra.Command{
+		Use:   "mount [STORE] MOUNTPOINT",
+		Short: "Mount a store, creating it if it is missing or empty",
+		Long: "Mount a store, creating it if it is missing or empty, and return once the mount works.\n" +
+			"Without STORE, each mountpoint has a default one.\n\n" + optionsHelp,
+		Example: "  gpufs mount /mnt/x\n  gpufs mount /data/store /mnt/x -o engine=gpu,memory=4G",
+		Args:    cobra.RangeArgs(1, 2),
+		RunE: func(_ *cobra.Command, args []string) error {
+			options, err := parseOptions(optionLists)
+			if err != nil {
+				return err
+			}
+			d := &daemon{options: options, user: os.Stderr}
+			if err := d.locate(args); err != nil {
+				return err
+			}
+			if !foreground {
+				return spawn(d, optionLists)
+			}
+			return d.runForUser()
+		},
+	}
+	command.Flags().StringArrayVarP(&optionLists, "options", "o", nil, "options, separated by commas")
+	command.Flags().BoolVarP(&foreground, "foreground", "f", false, "stay in the foreground, and log to standard error")
+	return command
+}
+
+func (d *daemon) locate(args []string) (err error) {
+	if args[0] == "" || args[len(args)-1] == "" {
+		return usageError{errors.New("a path is empty; name a folder")}
+	}
+	if d.mountpoint, err = mounttable.Resolve(args[len(args)-1]); err != nil {
+		return err
+	}
+	store := args[0]
+	if d.defaultStore = len(args) == 1 || store == "gpufs"; d.defaultStore {
+		if store, err = defaultStore(d.mountpoint); err != nil {
+			return err
+		}
+	}
+	d.store, err = mounttable.Resolve(store)
+	return err
+}
+
+// defaultStore is named for the mountpoint, with a hash of its whole path.
+func defaultStore(mountpoint string) (string, error) {
+	base := "/var/lib"
+	if os.Geteuid() != 0 {
+		if base = os.Getenv("XDG_DATA_HOME"); !filepath.IsAbs(base) {
+			home, err := os.UserHomeDir()
+			if err != nil {
+				return "", fmt.Errorf("there is no default store, since %w; name a STORE", err)
+			}
+			base = filepath.Join(home, ".local/share")
+		}
+	}
+	return filepath.Join(base, "gpufs", fmt.Sprintf("%.40s-%.6x", filepath.Base(mountpoint), sha256.Sum256([]byte(mountpoint)))), nil
+}
+
+// spawn runs the same command again in the background, and waits until it has mounted or failed.
+func spawn(d *daemon, optionLists []string) error {
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	fromDaemon, toCommand, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	args := []string{"mount", "--foreground", "--options=" + strings.Join(optionLists, ",")}
+	if !d.defaultStore {
+		args = append(args, d.store)
+	}
+	child := exec.Command(program, append(args, d.mountpoint)...)
+	child.Dir, child.Env, child.ExtraFiles = "/", append(os.Environ(), readyVariable+"=1"), []*os.File{toCommand}
+	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := errors.Join(child.Start(), toCommand.Close()); err != nil {
+		return err
+	}
+
+	said, err := io.ReadAll(fromDaemon)
+	lines, ready := strings.CutSuffix(string(said), readyMark)
+	if ready || err != nil {
+		fmt.Fprint(os.Stderr, lines)
+		return err
+	}
+	if err := child.Wait(); child.ProcessState.ExitCode() != 1 || lines == "" {
+		return fmt.Errorf("the daemon died (%w); mount with -f to see why", err)
+	}
+	// The last line is the error, which the caller prints.
+	last := strings.LastIndex(strings.TrimSuffix(lines, "\n"), "\n") + 1
+	fmt.Fprint(os.Stderr, lines[:last])
+	return errors.New(strings.TrimPrefix(strings.TrimSpace(lines[last:]), "gpufs: "))
+}
+
+// runForUser runs the daemon, and lets the command that spawned it, if one did, know how the start went.
+func (d *daemon) runForUser() error {
+	if os.Getenv(readyVariable) == "" {
+		return d.run(func() {})
+	}
+	const descriptor = 3
+	syscall.CloseOnExec(descriptor)
+	toCommand := os.NewFile(descriptor, "ready")
+	d.user, d.background = toCommand, true
+	err := d.run(func() {
+		// The mount works whether or not the command is still there to hear it.
+		_, _ = toCommand.WriteString(readyMark)
+		_ = toCommand.Close()
+	})
+	if err != nil {
+		tell(toCommand, err.Error())
+	}
+	return err
+}

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/mounttable"
+	"github.com/gpufs/gpufs/volume"
+)
+
+// target is what a command works on: a daemon, or else a store that is not mounted.
+type target struct {
+	daemon *control.Daemon
+	store  string
+}
+
+// findTarget takes a path in a mount, or a store.
+func findTarget(path string) (target, error) {
+	path, err := mounttable.Resolve(path)
+	if err != nil {
+		return target{}, err
+	}
+	if daemon, err := control.ForStore(path); err == nil && isMountedHere(daemon) {
+		return target{daemon: daemon, store: path}, nil
+	}
+	m, mounted, err := mounttable.Holding(path)
+	if err != nil || !mounted {
+		return target{store: path}, err
+	}
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return target{}, fmt.Errorf("%s does not exist; check the path", path)
+	}
+	daemon, err := control.ForMount(m)
+	if err != nil {
+		return target{}, unreachable(m, err)
+	}
+	return target{daemon: daemon, store: daemon.Status.Store}, nil
+}
+
+// withFolder gives a command the store, and options with which to open its volume.
+func (t target) withFolder(writable bool, use func(*blockstore.Folder, volume.Options) error) error {
+	folder, err := openFolder(t.store, writable)
+	if errors.Is(err, blockstore.ErrNoStore) {
+		return fmt.Errorf("%s is neither in a gpufs mount nor a gpufs store; gpufs stats lists the mounts", t.store)
+	} else if err != nil {
+		return err
+	}
+	memory, err := volume.NewMemory(256 << 20)
+	if err == nil {
+		err = use(folder, volume.Options{
+			Engine: codec.CPU{}, Setting: defaultOptions().setting, Memory: memory,
+			Log: slog.New(slog.DiscardHandler), ReadOnly: !writable,
+		})
+	}
+	return errors.Join(err, folder.Close())
+}
+
+func (t target) withVolume(writable bool, use func(*volume.Volume) error) error {
+	return t.withFolder(writable, func(folder *blockstore.Folder, options volume.Options) error {
+		v, err := volume.Open(volume.StoreIn(folder), options)
+		if err != nil {
+			return fmt.Errorf("cannot open store %s: %w", t.store, err)
+		}
+		return errors.Join(use(v), v.Close())
+	})
+}

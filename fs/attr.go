@@ -1,0 +1,112 @@
+package fs
+
+import (
+	"strings"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/volume"
+)
+
+func (f *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	a, err := f.volume.Attr(inoOf(&in.InHeader))
+	return f.attr(out, a, err)
+}
+
+func (f *filesystem) Statx(_ <-chan struct{}, in *fuse.StatxIn, out *fuse.StatxOut) fuse.Status {
+	a, err := f.volume.Attr(inoOf(&in.InHeader))
+	if err != nil {
+		return f.status(err)
+	}
+	var basic fuse.Attr
+	out.SetTimeout(f.fillAttr(&basic, a))
+	stamp := func(t time.Time) fuse.SxTime { return fuse.SxTime{Sec: uint64(t.Unix()), Nsec: uint32(t.Nanosecond())} }
+	out.Statx = fuse.Statx{
+		Mask: unix.STATX_BASIC_STATS | unix.STATX_BTIME, Blksize: basic.Blksize, Nlink: a.Links, Uid: a.UID, Gid: a.GID,
+		Mode: uint16(a.Mode), Ino: basic.Ino, Size: basic.Size, Blocks: basic.Blocks,
+		Atime: stamp(a.Atime), Btime: stamp(a.Birth), Ctime: stamp(a.Ctime), Mtime: stamp(a.Mtime),
+		RdevMajor: unix.Major(uint64(a.Device)), RdevMinor: unix.Minor(uint64(a.Device)),
+	}
+	return fuse.OK
+}
+
+func (f *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	has := func(flag uint32) bool { return in.Valid&flag != 0 }
+	stamp := func(set, now uint32, seconds uint64, nanoseconds uint32) *time.Time {
+		switch {
+		case has(now):
+			return new(time.Now())
+		case has(set):
+			return new(time.Unix(int64(seconds), int64(nanoseconds)))
+		}
+		return nil
+	}
+	change := volume.AttrChange{
+		Atime: stamp(fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec),
+		Mtime: stamp(fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec),
+		// A request that sets nothing is chown(-1, -1), or the kernel clearing the bits before a write.
+		DropSetID: has(fuse.FATTR_KILL_SUIDGID) || in.Valid&^(fuse.FATTR_FH|fuse.FATTR_CTIME) == 0,
+	}
+	if has(fuse.FATTR_MODE) {
+		change.Mode = &in.Mode
+	}
+	if has(fuse.FATTR_UID) {
+		change.UID = &in.Uid
+	}
+	if has(fuse.FATTR_GID) {
+		change.GID = &in.Gid
+	}
+	if has(fuse.FATTR_SIZE) {
+		change.Size = new(int64(in.Size))
+	}
+	a, err := f.volume.SetAttr(inoOf(&in.InHeader), change)
+	return f.attr(out, a, err)
+}
+
+// reply copies a value whose size the caller may be asking for first.
+func (f *filesystem) reply(room, value []byte, err error) (uint32, fuse.Status) {
+	if err == nil && copy(room, value) < len(value) {
+		return uint32(len(value)), fuse.ERANGE
+	}
+	return uint32(len(value)), f.status(err)
+}
+
+func (f *filesystem) GetXAttr(_ <-chan struct{}, header *fuse.InHeader, name string, room []byte) (uint32, fuse.Status) {
+	value, err := f.volume.Xattr(inoOf(header), name)
+	return f.reply(room, value, err)
+}
+
+func (f *filesystem) ListXAttr(_ <-chan struct{}, header *fuse.InHeader, room []byte) (uint32, fuse.Status) {
+	names, err := f.volume.XattrNames(inoOf(header))
+	var list []byte
+	for _, name := range names {
+		// The kernel guards their values, and leaves hiding their names to the filesystem.
+		if header.Uid == 0 || !strings.HasPrefix(name, "trusted.") {
+			list = append(append(list, name...), 0)
+		}
+	}
+	return f.reply(room, list, err)
+}
+
+// isKnownXattr keeps out namespaces for which the kernel checks no permission, as ext4 does.
+func isKnownXattr(name string) bool {
+	space, rest, _ := strings.Cut(name, ".")
+	return space == "user" || space == "trusted" || space == "security" ||
+		space == "system" && (rest == "posix_acl_access" || rest == "posix_acl_default")
+}
+
+func (f *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	if !isKnownXattr(name) {
+		return fuse.ENOTSUP
+	}
+	return f.status(f.volume.SetXattr(inoOf(&in.InHeader), name, value, volume.XattrOptions{
+		MustBeNew: in.Flags&unix.XATTR_CREATE != 0, MustExist: in.Flags&unix.XATTR_REPLACE != 0,
+		DropSetGID: in.SetXAttrFlags&fuse.SETXATTR_ACL_KILL_SGID != 0,
+	}))
+}
+
+func (f *filesystem) RemoveXAttr(_ <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	return f.status(f.volume.RemoveXattr(inoOf(header), name))
+}

@@ -1,0 +1,135 @@
+package fs
+
+import (
+	"syscall"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/volume"
+)
+
+// IOMode says when the kernel's page cache is used. It changes speed, never results.
+type IOMode string
+
+// The modes.
+const (
+	// IOAuto passes the cache by for files opened only to be written, and caches all others.
+	IOAuto   IOMode = "auto"
+	IOCached IOMode = "cached"
+	IODirect IOMode = "direct"
+)
+
+func (f *filesystem) open(ino volume.Ino, flags uint32, out *fuse.OpenOut) fuse.Status {
+	file, err := f.volume.OpenFile(ino)
+	if err != nil {
+		return f.status(err)
+	}
+	access := flags & syscall.O_ACCMODE
+	h := &handle{
+		File: file, ino: ino, mappable: access == syscall.O_RDWR,
+		direct: f.io == IODirect || f.io == IOAuto && access == syscall.O_WRONLY,
+	}
+	out.Fh, out.OpenFlags = f.handles.add(h, access != syscall.O_WRONLY), fuse.FOPEN_KEEP_CACHE|fuse.FOPEN_NOFLUSH
+	if h.direct {
+		out.OpenFlags |= fuse.FOPEN_DIRECT_IO | fuse.FOPEN_PARALLEL_DIRECT_WRITES
+	}
+	return fuse.OK
+}
+
+func (f *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	return f.open(inoOf(&in.InHeader), in.Flags, out)
+}
+
+func (f *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
+	a, err := f.volume.Create(inoOf(&in.InHeader), name, newFile(&in.InHeader, syscall.S_IFREG|in.Mode, in.Umask))
+	return f.openCreated(a, err, in, out)
+}
+
+func (f *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
+	a, err := f.volume.CreateUnnamed(inoOf(&in.InHeader), newFile(&in.InHeader, syscall.S_IFREG|in.Mode, in.Umask))
+	// The kernel takes one link away from the new file itself.
+	a.Links = 1
+	return f.openCreated(a, err, in, out)
+}
+
+func (f *filesystem) openCreated(a volume.Attr, err error, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
+	if status := f.entry(&out.EntryOut, a, err); !status.Ok() {
+		return status
+	}
+	return f.open(a.Ino, in.Flags, &out.OpenOut)
+}
+
+func (f *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { f.handles.remove(in.Fh).Close() }
+
+func (f *filesystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.OK }
+
+func (f *filesystem) Fsync(<-chan struct{}, *fuse.FsyncIn) fuse.Status {
+	return f.status(f.volume.Sync())
+}
+
+func (f *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
+	length, err := f.handles.get(in.Fh).ReadAt(buffer[:in.Size], int64(in.Offset))
+	return fuse.ReadResultData(buffer[:length]), f.status(err)
+}
+
+func (f *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
+	h, offset := f.handles.get(in.Fh), int64(in.Offset)
+	fromCache := in.WriteFlags&fuse.WRITE_CACHE != 0
+	if !fromCache {
+		if err := f.dropPrivileges(h.ino, in.WriteFlags&fuse.WRITE_KILL_SUIDGID != 0); err != nil {
+			return 0, f.status(err)
+		}
+	}
+	if err := h.WriteAt(data, offset); err != nil {
+		return 0, f.status(err)
+	}
+	if fromCache || !h.direct {
+		return uint32(len(data)), fuse.OK
+	}
+	if h.inode.cached.Load() {
+		// The kernel drops cached pages before a direct write, and a reader may have filled them again since.
+		f.server.InodeNotify(in.NodeId, offset, int64(len(data)))
+	}
+	// No FSYNC follows a direct write. O_SYNC includes this flag.
+	if in.Flags&syscall.O_DSYNC != 0 {
+		return uint32(len(data)), f.status(f.volume.Sync())
+	}
+	return uint32(len(data)), fuse.OK
+}
+
+func (f *filesystem) dropPrivileges(ino volume.Ino, setID bool) error {
+	dropped, err := f.volume.DropPrivileges(ino, setID)
+	if dropped {
+		const attributesOnly = -1
+		f.server.InodeNotify(uint64(ino), attributesOnly, 0)
+	}
+	return err
+}
+
+func (f *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
+	h, offset, length := f.handles.get(in.Fh), int64(in.Offset), int64(in.Length)
+	grow := in.Mode&unix.FALLOC_FL_KEEP_SIZE == 0
+	switch in.Mode &^ unix.FALLOC_FL_KEEP_SIZE {
+	case 0:
+		return f.status(h.Allocate(offset, length, grow))
+	case unix.FALLOC_FL_PUNCH_HOLE, unix.FALLOC_FL_ZERO_RANGE:
+		return f.status(h.Erase(offset, length, grow))
+	}
+	return fuse.ENOTSUP
+}
+
+func (f *filesystem) Lseek(_ <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
+	h := f.handles.get(in.Fh)
+	if f.handles.mayHaveDirtyPages(h.ino) {
+		// The kernel asks without writing its dirty pages first, but it writes them before it drops them.
+		f.server.InodeNotify(in.NodeId, 0, 0)
+	}
+	seek := h.NextHole
+	if in.Whence == unix.SEEK_DATA {
+		seek = h.NextData
+	}
+	offset, err := seek(int64(in.Offset))
+	out.Offset = uint64(offset)
+	return f.status(err)
+}

@@ -1,0 +1,112 @@
+// Package fs serves a volume through FUSE. It turns the kernel's requests into volume calls and errors into
+// errnos, and knows how the kernel caches.
+//
+// The kernel checks permissions, ACLs included, and keeps locks itself. Every change goes through it, so what it
+// caches stays true, and it may cache for long; the few changes that it does not see are told to it.
+package fs
+
+import (
+	"errors"
+	"log/slog"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/gpufs/gpufs/volume"
+)
+
+const (
+	longCache = time.Hour
+	// A file's stored size changes when its blocks are committed, which the kernel does not see.
+	shortCache = time.Second
+
+	statBlock = 512
+	// What a directory reports as its size; du counts nothing for it.
+	directorySize = 4096
+)
+
+type filesystem struct {
+	fuse.RawFileSystem // answers ENOSYS to the rest
+	volume             *volume.Volume
+	io                 IOMode
+	log                *slog.Logger
+	server             *fuse.Server
+	handles            handleTable
+
+	logging    sync.Mutex // guards lastLogged
+	lastLogged time.Time
+}
+
+func (f *filesystem) String() string           { return "gpufs" }
+func (f *filesystem) Init(server *fuse.Server) { f.server = server }
+
+// status logs what becomes EIO, once a second at most.
+func (f *filesystem) status(err error) fuse.Status {
+	if err == nil {
+		return fuse.OK
+	}
+	if refusal, ok := errors.AsType[volume.Errno](err); ok {
+		return fuse.Status(refusal)
+	}
+	f.logging.Lock()
+	defer f.logging.Unlock()
+	if time.Since(f.lastLogged) > time.Second {
+		f.lastLogged = time.Now()
+		f.log.Error("a request failed with EIO; gpufs fsck names damaged files", "error", err)
+	}
+	return fuse.EIO
+}
+
+func inoOf(header *fuse.InHeader) volume.Ino { return volume.Ino(header.NodeId) }
+
+// fillAttr returns how long the kernel may keep the attributes.
+func (f *filesystem) fillAttr(out *fuse.Attr, a volume.Attr) time.Duration {
+	*out = fuse.Attr{
+		Ino: uint64(a.Ino), Size: uint64(a.Size), Blocks: uint64(a.StoredBytes+statBlock-1) / statBlock,
+		Mode: a.Mode, Nlink: a.Links, Owner: fuse.Owner{Uid: a.UID, Gid: a.GID}, Rdev: a.Device, Blksize: preferredIO,
+		Atime: uint64(a.Atime.Unix()), Atimensec: uint32(a.Atime.Nanosecond()),
+		Mtime: uint64(a.Mtime.Unix()), Mtimensec: uint32(a.Mtime.Nanosecond()),
+		Ctime: uint64(a.Ctime.Unix()), Ctimensec: uint32(a.Ctime.Nanosecond()),
+	}
+	if a.Mode&syscall.S_IFMT == syscall.S_IFDIR {
+		out.Size = directorySize
+	}
+	if a.Size > 0 && f.handles.mayHaveDirtyPages(a.Ino) {
+		// tar -S and others take a file without blocks for one hole.
+		out.Blocks, a.Settled = max(out.Blocks, 1), false
+	}
+	if a.Settled {
+		return longCache
+	}
+	return shortCache
+}
+
+func (f *filesystem) entry(out *fuse.EntryOut, a volume.Attr, err error) fuse.Status {
+	if err == nil {
+		out.NodeId = uint64(a.Ino)
+		out.SetEntryTimeout(longCache)
+		out.SetAttrTimeout(f.fillAttr(&out.Attr, a))
+	}
+	return f.status(err)
+}
+
+func (f *filesystem) attr(out *fuse.AttrOut, a volume.Attr, err error) fuse.Status {
+	if err == nil {
+		out.SetTimeout(f.fillAttr(&out.Attr, a))
+	}
+	return f.status(err)
+}
+
+func (f *filesystem) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	const unit, bytesPerInode = 4096, 512
+	usage, err := f.volume.Usage()
+	free, freeInodes := uint64(usage.FreeBytes/unit), uint64(usage.FreeBytes/bytesPerInode)
+	*out = fuse.StatfsOut{
+		Blocks: uint64(usage.DiskBytes+unit-1)/unit + free, Bfree: free, Bavail: free,
+		Files: uint64(usage.Inodes) + freeInodes, Ffree: freeInodes,
+		Bsize: unit, Frsize: unit, NameLen: volume.MaxNameLength,
+	}
+	return f.status(err)
+}

@@ -1,0 +1,122 @@
+package fs
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/volume"
+)
+
+const (
+	// The kernel sends no more in one request.
+	largestRequest = 1 << 20
+	// preferredIO is the buffer size that stdio, cp and Python take from stat.
+	preferredIO = 128 << 10
+
+	device = "/dev/fuse"
+)
+
+// Options configure a mount.
+type Options struct {
+	// Source is what the mount table shows.
+	Source     string
+	IO         IOMode
+	AllowOther bool
+	// Flags are MS_RDONLY, MS_NOSUID, MS_NODEV and MS_NOEXEC.
+	Flags uintptr
+	Log   *slog.Logger
+}
+
+// Probe returns why this process could not mount, with the cure, or nil.
+func Probe() error {
+	file, err := os.OpenFile(device, os.O_RDWR, 0)
+	switch {
+	case errors.Is(err, os.ErrPermission):
+		return errors.New("FUSE is not available: you may not open " + device + "; have root run chmod 666 " + device)
+	case err != nil:
+		return fmt.Errorf("FUSE is not available (%w); run modprobe fuse, or give the container --device %s", err, device)
+	}
+	var stat unix.Stat_t
+	if err := errors.Join(unix.Fstat(int(file.Fd()), &stat), file.Close()); err != nil {
+		return err
+	}
+	if stat.Mode&unix.S_IFMT != unix.S_IFCHR || stat.Rdev != unix.Mkdev(10, 229) {
+		return errors.New("FUSE is not available: " + device + " is not its device; give the container --device " + device)
+	}
+	if _, err := exec.LookPath("fusermount3"); err != nil && os.Geteuid() != 0 {
+		return errors.New("FUSE is not available: only root can mount without fusermount3; install the package fuse3")
+	}
+	return nil
+}
+
+// Server is a mounted volume.
+type Server struct {
+	done chan struct{}
+}
+
+// Mount returns once the mount works.
+func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error) {
+	f := &filesystem{RawFileSystem: fuse.NewDefaultRawFileSystem(), volume: v, io: options.IO, log: options.Log}
+	server, err := fuse.NewServer(f, mountpoint, options.forFUSE())
+	if err != nil {
+		cure := "the process needs CAP_SYS_ADMIN; give a container --cap-add SYS_ADMIN"
+		if os.Geteuid() != 0 {
+			cure = "you must be able to write to the mountpoint, and allow_other needs user_allow_other in /etc/fuse.conf"
+		}
+		return nil, fmt.Errorf("cannot mount on %s (%s); %s", mountpoint, strings.TrimSpace(err.Error()), cure)
+	}
+	s := &Server{done: make(chan struct{})}
+	go func() {
+		server.Serve()
+		close(s.done)
+	}()
+	if err := server.WaitMount(); err != nil {
+		return nil, errors.Join(err, server.Unmount())
+	}
+	widenReadAhead(mountpoint)
+	return s, nil
+}
+
+func (o Options) forFUSE() *fuse.MountOptions {
+	m := &fuse.MountOptions{
+		Name: "gpufs", FsName: o.Source, AllowOther: o.AllowOther, Options: []string{"default_permissions"},
+		Logger:   slog.NewLogLogger(o.Log.Handler(), slog.LevelWarn),
+		MaxWrite: largestRequest, MaxBackground: 64,
+		EnableAcl: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
+		// KILLPRIV_V2 spares a GETXATTR on every write. DONT_MASK leaves the umask to us, for default ACLs.
+		ExtraCapabilities: fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_DONT_MASK | fuse.CAP_SETXATTR_EXT |
+			fuse.CAP_DIRECT_IO_ALLOW_MMAP,
+		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
+		// Reads change no access time, and the mount table should say so.
+		DirectMountStrict: os.Geteuid() == 0, DirectMountFlags: o.Flags | syscall.MS_NOATIME,
+	}
+	if !m.DirectMountStrict {
+		m.Options = append(m.Options, "noatime")
+		for flag, word := range map[uintptr]string{syscall.MS_RDONLY: "ro", syscall.MS_NOEXEC: "noexec"} {
+			if o.Flags&flag != 0 {
+				m.Options = append(m.Options, word)
+			}
+		}
+	}
+	return m
+}
+
+// widenReadAhead lets the kernel read ahead in whole requests, where FUSE itself stops at 128 KiB. Only root may.
+func widenReadAhead(mountpoint string) {
+	var stat unix.Stat_t
+	if unix.Stat(mountpoint, &stat) == nil {
+		setting := fmt.Sprintf("/sys/class/bdi/%d:%d/read_ahead_kb", unix.Major(stat.Dev), unix.Minor(stat.Dev))
+		_ = os.WriteFile(setting, []byte("4096"), 0)
+	}
+}
+
+// Done is closed once the mount is gone, and its last request is answered.
+func (s *Server) Done() <-chan struct{} { return s.done }

@@ -1,0 +1,130 @@
+package control
+
+import (
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gpufs/gpufs/internal/mounttable"
+)
+
+// answerTime is how long either end waits for what the other can do at once.
+const answerTime = 30 * time.Second
+
+// ErrNoDaemon means that no daemon that can be reached serves the mount or store.
+var ErrNoDaemon = errors.New("no daemon answers")
+
+// Daemon is one that has answered.
+type Daemon struct {
+	Status Status
+	name   string
+	owner  int
+}
+
+// ForMount finds the daemon of a mount.
+func ForMount(m mounttable.Mount) (*Daemon, error) { return find(mountKey(m.Device), m.Owner) }
+
+// ForStore finds a daemon that has the store open.
+func ForStore(path string) (*Daemon, error) {
+	key, owner, err := storeKey(path)
+	if err != nil {
+		return nil, ErrNoDaemon
+	}
+	return find(key, owner)
+}
+
+// find prefers a daemon that is not finishing, since the kernel reuses a mount's device number at once.
+func find(key string, owner int) (found *Daemon, err error) {
+	sockets, err := os.ReadFile("/proc/net/unix")
+	if err != nil {
+		return nil, err
+	}
+	names := slices.DeleteFunc(strings.Fields(string(sockets)), func(word string) bool {
+		return !strings.HasPrefix(word, namePrefix) || !strings.Contains(word, key)
+	})
+	slices.Sort(names)
+	err = ErrNoDaemon
+	for _, name := range slices.Compact(names) {
+		d := &Daemon{name: name, owner: owner}
+		reply, failure := d.Do(Describe, nil)
+		if d.Status = reply.Status; failure == nil && (found == nil || found.Status.Finishing) {
+			found = d
+		} else if failure != nil && !errors.Is(failure, ErrNoDaemon) {
+			err = failure
+		}
+	}
+	if found == nil {
+		return nil, err
+	}
+	return found, nil
+}
+
+// Call is a command that the daemon has started.
+type Call struct {
+	conn *net.UnixConn
+	in   *gob.Decoder
+}
+
+// Start returns once the daemon has taken the command.
+func (d *Daemon) Start(command Command) (*Call, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: d.name})
+	if err != nil {
+		return nil, ErrNoDaemon
+	}
+	c := &Call{conn, gob.NewDecoder(conn)}
+	if trusted, _ := peerIs(conn, d.owner); !trusted {
+		c.Close()
+		return nil, ErrNoDaemon
+	}
+	// A daemon that refuses us hangs up without reading, so its answer counts for more than these errors.
+	_ = errors.Join(conn.SetDeadline(time.Now().Add(answerTime)), gob.NewEncoder(conn).Encode(command))
+	if _, err = c.next(); err == nil {
+		err = conn.SetDeadline(time.Time{})
+	}
+	if err != nil {
+		c.Close()
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Call) next() (reply Reply, err error) {
+	if err := c.in.Decode(&reply); err != nil {
+		return reply, fmt.Errorf("%w any more (%w)", ErrNoDaemon, err)
+	}
+	if reply.Error != "" {
+		return reply, errors.New(reply.Error)
+	}
+	return reply, nil
+}
+
+// Wait returns the final reply. progress may be nil.
+func (c *Call) Wait(progress func(done, total int64) error) (Reply, error) {
+	for {
+		reply, err := c.next()
+		if err == nil && !reply.Final && progress != nil {
+			err = progress(reply.Done, reply.Total)
+		}
+		if err != nil || reply.Final {
+			return reply, err
+		}
+	}
+}
+
+// Close hangs up.
+func (c *Call) Close() { _ = c.conn.Close() }
+
+// Do starts a command and waits for it.
+func (d *Daemon) Do(command Command, progress func(done, total int64) error) (Reply, error) {
+	c, err := d.Start(command)
+	if err != nil {
+		return Reply{}, err
+	}
+	defer c.Close()
+	return c.Wait(progress)
+}

@@ -1,0 +1,82 @@
+// Package control is how commands talk to a daemon.
+//
+// Each daemon listens on an abstract Unix socket, whose name says which mount and store it serves, and ends in a
+// random word so that nobody can take the name first. Anyone can see the name, or fake one, so both ends check who
+// the other is. Messages are gobs, which carry any bytes of a file name.
+package control
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/internal/engine"
+	"github.com/gpufs/gpufs/volume"
+)
+
+// Command is what a client asks for.
+type Command string
+
+// The commands.
+const (
+	// Describe answers with a Status at once.
+	Describe Command = "describe"
+	// Sync makes all changes durable.
+	Sync Command = "sync"
+	// AwaitExit answers when the daemon has closed its store.
+	AwaitExit Command = "await-exit"
+	// Check answers with a Report.
+	Check   Command = "check"
+	Compact Command = "compact"
+)
+
+// Status describes a daemon.
+type Status struct {
+	PID                    int
+	Mountpoint, Store, Log string
+	Device                 uint64
+	// Finishing daemons have lost their mount, and are closing their store.
+	Finishing bool
+	ReadOnly  bool
+	Failure   string
+	Codec     string
+	Level     int
+	Usage     volume.Usage
+	Engine    engine.Status
+}
+
+// Reply is one message of an answer. The first says only that the command has started.
+type Reply struct {
+	Final       bool
+	Error       string
+	Done, Total int64 // progress
+	Status      Status
+	Report      volume.Report
+}
+
+const namePrefix = "@gpufs/"
+
+func mountKey(device uint64) string { return fmt.Sprintf("/mount=%x/", device) }
+
+func storeKey(path string) (key string, owner int, err error) {
+	var stat unix.Stat_t
+	err = unix.Stat(path, &stat)
+	return fmt.Sprintf("/store=%x:%x/", stat.Dev, stat.Ino), int(stat.Uid), err
+}
+
+// peerIs reports whether the other end is root, this user, or the one given.
+func peerIs(conn *net.UnixConn, user int) (bool, error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return false, err
+	}
+	var peer *unix.Ucred
+	closed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err := errors.Join(closed, err); err != nil {
+		return false, err
+	}
+	return peer.Uid == 0 || int(peer.Uid) == os.Geteuid() || int(peer.Uid) == user, nil
+}
