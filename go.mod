@@ -14,6 +14,7 @@ require (
 	go.etcd.io/bbolt v1.5.1
 	golang.org/x/sys v0.51.0
 	gorgonia.org/cu v0.9.6
+	pgregory.net/rapid v1.3.0
 )
 
 require (

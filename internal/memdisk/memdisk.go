@@ -1,0 +1,269 @@
+// Package memdisk is a blockstore.Disk in memory, for tests. It knows what is durable and what is not, so it can
+// show what a power cut might leave, and any of its operations can be made to fail.
+package memdisk
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/gpufs/gpufs/blockstore"
+)
+
+// Op is an operation that changes a disk.
+type Op string
+
+// The operations.
+const (
+	Create    Op = "create"
+	Write     Op = "write"
+	Sync      Op = "sync"
+	Remove    Op = "remove"
+	SyncNames Op = "sync names"
+)
+
+// ErrLie makes an operation report success and do nothing.
+var ErrLie = errors.New("lie")
+
+// Disk is safe for concurrent use.
+type Disk struct {
+	size int64
+
+	mu       sync.Mutex
+	names    map[blockstore.Name]*contents
+	durable  map[blockstore.Name]*contents // the names as of their last sync
+	reserved int64
+	before   func(Op, blockstore.Name, func() Image) error
+}
+
+// contents never changes the bytes that it has shared with an Image.
+type contents struct {
+	current  []byte
+	durable  []byte
+	unsynced []write
+}
+
+type write struct {
+	at   int
+	data []byte
+}
+
+func (w write) onto(data []byte) []byte {
+	data = append(data, make([]byte, max(w.at+len(w.data)-len(data), 0))...)
+	copy(data[w.at:], w.data)
+	return data
+}
+
+// New returns an empty disk of that size.
+func New(size int64) *Disk {
+	return &Disk{size: size, names: map[blockstore.Name]*contents{}, durable: map[blockstore.Name]*contents{}}
+}
+
+// Before sets a hook that runs before each operation, and can fail it. It can take an image of the disk.
+func (d *Disk) Before(hook func(op Op, name blockstore.Name, image func() Image) error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.before = hook
+}
+
+func (d *Disk) do(op Op, name blockstore.Name, effect func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.before != nil {
+		if err := d.before(op, name, d.image); errors.Is(err, ErrLie) {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("%s %v: %w", op, name, err)
+		}
+	}
+	return effect()
+}
+
+// Create implements blockstore.Disk.
+func (d *Disk) Create(name blockstore.Name) (blockstore.File, error) {
+	f := &file{d, name, new(contents)}
+	return f, d.do(Create, name, func() error {
+		d.names[name] = f.contents
+		return nil
+	})
+}
+
+// Open implements blockstore.Disk.
+func (d *Disk) Open(name blockstore.Name) (blockstore.File, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.names[name] == nil {
+		return nil, fs.ErrNotExist
+	}
+	return &file{d, name, d.names[name]}, nil
+}
+
+// Remove implements blockstore.Disk.
+func (d *Disk) Remove(name blockstore.Name) error {
+	return d.do(Remove, name, func() error {
+		delete(d.names, name)
+		return nil
+	})
+}
+
+// List implements blockstore.Disk.
+func (d *Disk) List(kind blockstore.Kind) (map[uint64]int64, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	sizes := map[uint64]int64{}
+	for name, c := range d.names {
+		if name.Kind == kind {
+			sizes[name.Number] = int64(len(c.current))
+		}
+	}
+	return sizes, nil
+}
+
+// SyncNames implements blockstore.Disk.
+func (d *Disk) SyncNames(kind blockstore.Kind) error {
+	return d.do(SyncNames, blockstore.Name{Kind: kind}, func() error {
+		maps.DeleteFunc(d.durable, func(name blockstore.Name, _ *contents) bool { return name.Kind == kind })
+		for name, c := range d.names {
+			if name.Kind == kind {
+				d.durable[name] = c
+			}
+		}
+		return nil
+	})
+}
+
+func (d *Disk) free() int64 {
+	free := d.size - d.reserved
+	for _, c := range d.names {
+		free -= int64(len(c.current))
+	}
+	return free
+}
+
+// Space implements blockstore.Disk.
+func (d *Disk) Space() (total, free int64, err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.size, d.free(), nil
+}
+
+// Reserve implements blockstore.Disk.
+func (d *Disk) Reserve(size int64) (int64, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if size-d.reserved > d.free() {
+		return d.reserved, syscall.ENOSPC
+	}
+	d.reserved = size
+	return size, nil
+}
+
+// Edit replaces a file's bytes, durably.
+func (d *Disk) Edit(name blockstore.Name, edit func([]byte) []byte) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	c := d.names[name]
+	c.current = edit(c.current)
+	c.durable, c.unsynced = bytes.Clone(c.current), nil
+}
+
+type file struct {
+	disk *Disk
+	name blockstore.Name
+	*contents
+}
+
+func (f *file) ReadAt(data []byte, offset int64) (int, error) {
+	f.disk.mu.Lock()
+	defer f.disk.mu.Unlock()
+	return bytes.NewReader(f.current).ReadAt(data, offset)
+}
+
+func (f *file) WriteAt(pieces [][]byte, offset int64) error {
+	return f.disk.do(Write, f.name, func() (err error) {
+		w := write{int(offset), slices.Concat(pieces...)}
+		if room := int(f.disk.free()) + len(f.current) - w.at; len(w.data) > room {
+			w.data, err = w.data[:room], syscall.ENOSPC
+		}
+		f.current, f.unsynced = w.onto(f.current), append(f.unsynced, w)
+		return err
+	})
+}
+
+func (f *file) Sync() error {
+	return f.disk.do(Sync, f.name, func() error {
+		f.durable, f.unsynced = bytes.Clone(f.current), nil
+		return nil
+	})
+}
+
+func (f *file) Close() error { return nil }
+
+// Image is a disk at one moment, with all that was not durable then.
+type Image struct {
+	size int64
+	// Each name has what it stood for at its last sync, and what it stands for now. Either may be nil.
+	versions map[blockstore.Name][2]*contents
+}
+
+func (d *Disk) image() Image {
+	image := Image{d.size, map[blockstore.Name][2]*contents{}}
+	for i, names := range []map[blockstore.Name]*contents{d.durable, d.names} {
+		for name, c := range names {
+			versions := image.versions[name]
+			versions[i] = &contents{durable: c.durable, unsynced: c.unsynced}
+			image.versions[name] = versions
+		}
+	}
+	return image
+}
+
+// AfterPowerCut returns a disk on which each change that was not durable is kept, lost or torn, whatever its order.
+func (m Image) AfterPowerCut(r *rand.Rand) *Disk {
+	d := New(m.size)
+	for _, name := range slices.SortedFunc(maps.Keys(m.versions), func(a, b blockstore.Name) int {
+		return cmp.Compare(a.String(), b.String())
+	}) {
+		c := m.versions[name][r.IntN(2)]
+		if c == nil {
+			continue
+		}
+		data := bytes.Clone(c.durable)
+		for _, w := range c.unsynced {
+			data = tear(r, w, data)
+		}
+		d.names[name] = &contents{current: data, durable: bytes.Clone(data)}
+		d.durable[name] = d.names[name]
+	}
+	return d
+}
+
+func tear(r *rand.Rand, w write, data []byte) []byte {
+	const sector = 512
+	switch r.IntN(5) {
+	case 0:
+		return data
+	case 1:
+		return w.onto(data)
+	case 2:
+		return write{w.at, w.data[:r.IntN(len(w.data)+1)]}.onto(data)
+	}
+	// Some sectors arrive. The others hold zeros, or whatever the disk had there before.
+	stale := bytes.Repeat([]byte{byte(r.IntN(2) * 0x5A)}, sector)
+	for at, end := w.at, w.at+len(w.data); at < end; {
+		length := min(sector-at%sector, end-at)
+		piece := w.data[at-w.at:][:length]
+		if r.IntN(3) == 0 {
+			piece = stale[:length]
+		}
+		data, at = write{at, piece}.onto(data), at+length
+	}
+	return data
+}

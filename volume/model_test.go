@@ -1,0 +1,421 @@
+package volume
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/sample"
+)
+
+// plainFile is the model: a file or directory in the simplest form there is.
+type plainFile struct {
+	ino      Ino
+	mode     uint32
+	data     []byte
+	xattrs   map[string]string
+	children map[string]*plainFile // nil unless it is a directory
+}
+
+func (p *plainFile) each(path string, visit func(path string, file *plainFile)) {
+	visit(path, p)
+	for _, name := range slices.Sorted(maps.Keys(p.children)) {
+		p.children[name].each(path+"/"+name, visit)
+	}
+}
+
+func (p *plainFile) holds(other *plainFile) (found bool) {
+	p.each("", func(_ string, file *plainFile) { found = found || file == other })
+	return found
+}
+
+func (p *plainFile) resize(size int) {
+	p.data = append(p.data[:min(size, len(p.data))], make([]byte, max(size-len(p.data), 0))...)
+}
+
+func (p *plainFile) String() string {
+	var out strings.Builder
+	p.each("", func(path string, f *plainFile) {
+		fmt.Fprintf(&out, "%s %d %o %d %08x %v\n", path, f.ino, f.mode, len(f.data), codec.Checksum(f.data), f.xattrs)
+	})
+	return out.String()
+}
+
+// readTree copies a volume into a model.
+func readTree(v *Volume, ino Ino) (*plainFile, error) {
+	attr, err := v.Attr(ino)
+	if err != nil {
+		return nil, err
+	}
+	p := &plainFile{ino: ino, mode: attr.Mode, xattrs: map[string]string{}}
+	names, err := v.XattrNames(ino)
+	for _, name := range names {
+		value, failure := v.Xattr(ino, name)
+		p.xattrs[name], err = string(value), errors.Join(err, failure)
+	}
+	if fileType(attr.Mode) == syscall.S_IFREG {
+		file, failure := v.OpenFile(ino)
+		if failure != nil {
+			return nil, failure
+		}
+		defer file.Close()
+		p.data = bytes.Repeat([]byte{0xEE}, int(attr.Size)+1)
+		length, failure := file.ReadAt(p.data, 0)
+		p.data = p.data[:length]
+		return p, errors.Join(err, failure)
+	}
+	var entries []Entry
+	err = errors.Join(err, v.ReadDir(ino, 0, func(e Entry, _ func() (Attr, error)) bool {
+		entries = append(entries, e)
+		return true
+	}))
+	p.children = map[string]*plainFile{}
+	for _, e := range entries {
+		if err == nil {
+			p.children[e.Name], err = readTree(v, e.Ino)
+		}
+	}
+	return p, err
+}
+
+// workload does the same random things to a volume and to the model. Each step changes the volume once at most.
+type workload struct {
+	*rig
+	root *plainFile
+	// pick returns a number below n.
+	pick func(n int) int
+	// held are open, whether or not they still have a name.
+	held map[*plainFile]*File
+	// synced is called when all steps so far are durable.
+	synced func()
+}
+
+func newWorkload(r *rig, pick func(int) int) *workload {
+	return &workload{
+		rig: r, pick: pick, held: map[*plainFile]*File{}, synced: func() {},
+		root: &plainFile{ino: Root, mode: syscall.S_IFDIR | 0o755, children: map[string]*plainFile{}},
+	}
+}
+
+func (w *workload) steps() map[string]func() {
+	return map[string]func(){
+		"create": w.create, "create more": w.create, "link": w.link, "remove": w.remove, "rename": w.rename,
+		"write": w.write, "write more": w.write, "write yet more": w.write, "truncate": w.truncate, "erase": w.erase,
+		"read": w.read, "seek": w.seek, "attributes": w.attributes, "hold": w.hold,
+		"sync": func() { w.durably(w.Sync()) },
+		"upkeep": func() {
+			switch w.pick(4) {
+			case 0:
+				w.durably(w.Compact())
+			case 1:
+				require.NoError(w.t, w.checkpoint())
+			case 2:
+				require.NoError(w.t, w.clean(thorough))
+			default:
+				require.NoError(w.t, w.tend(routine))
+			}
+		},
+		"remount": func() {
+			w.releaseAll()
+			w.close()
+			if w.synced(); w.pick(3) == 0 {
+				require.NoError(w.t, os.Remove(w.store.IndexPath))
+			}
+			w.open()
+		},
+	}
+}
+
+func (w *workload) durably(err error) {
+	require.NoError(w.t, err)
+	w.synced()
+}
+
+func (w *workload) releaseAll() {
+	for _, file := range w.held {
+		file.Close()
+	}
+	clear(w.held)
+}
+
+// choose returns nil if there is none.
+func (w *workload) choose(directory bool) *plainFile {
+	var files []*plainFile
+	w.root.each("", func(_ string, f *plainFile) {
+		if (f.children != nil) == directory {
+			files = append(files, f)
+		}
+	})
+	if len(files) == 0 {
+		return nil
+	}
+	return files[w.pick(len(files))]
+}
+
+func (w *workload) place() (*plainFile, string) {
+	return w.choose(true), []string{"a", "b", "\xff\n", strings.Repeat("n", MaxNameLength)}[w.pick(4)]
+}
+
+// position is near the edge of a block, and now and then near that of a page of the map.
+func (w *workload) position() int {
+	at := w.pick(6)*testBlock + []int{0, 0, 1, testBlock - 1, w.pick(testBlock)}[w.pick(5)]
+	if w.pick(20) == 19 {
+		at += (index.MapPageSize - 3) * testBlock
+	}
+	return at
+}
+
+func (w *workload) length() int { return max(w.position()%(6*testBlock), 1) }
+
+// expect reports whether the call was to succeed.
+func (w *workload) expect(got, want error) bool {
+	require.Equal(w.t, want, got)
+	return want == nil
+}
+
+func refusal(refused bool, errno error) error {
+	if refused {
+		return errno
+	}
+	return nil
+}
+
+func (w *workload) create() {
+	dir, name := w.place()
+	p := &plainFile{mode: syscall.S_IFREG | 0o640}
+	if w.pick(4) == 3 {
+		p.mode, p.children = syscall.S_IFDIR|0o750, map[string]*plainFile{}
+	}
+	attr, err := w.Create(dir.ino, name, NewFile{Mode: p.mode | 0o027, Umask: 0o027})
+	if w.expect(err, refusal(dir.children[name] != nil, errExists)) {
+		p.ino, dir.children[name] = attr.Ino, p
+		w.Forget(attr.Ino, 1)
+	}
+}
+
+func (w *workload) link() {
+	if p := w.choose(false); p != nil {
+		dir, name := w.place()
+		if _, err := w.Link(p.ino, dir.ino, name); w.expect(err, refusal(dir.children[name] != nil, errExists)) {
+			dir.children[name] = p
+			w.Forget(p.ino, 1)
+		}
+	}
+}
+
+func removal(p *plainFile, directory bool) error {
+	switch {
+	case p == nil:
+		return errNoEntry
+	case directory && p.children == nil:
+		return errNotDirectory
+	case !directory && p.children != nil:
+		return errIsDirectory
+	}
+	return refusal(len(p.children) > 0, errNotEmpty)
+}
+
+func (w *workload) remove() {
+	dir, name := w.place()
+	directory := w.pick(3) == 2
+	if w.expect(w.Remove(dir.ino, name, directory), removal(dir.children[name], directory)) {
+		delete(dir.children, name)
+	}
+}
+
+func (w *workload) rename() {
+	fromDir, fromName := w.place()
+	toDir, toName := w.place()
+	from, to := fromDir.children[fromName], toDir.children[toName]
+	options := []RenameOptions{{}, {}, {NoReplace: true}, {Exchange: true}}[w.pick(4)]
+	var want error
+	switch {
+	case from == nil, options.Exchange && to == nil:
+		want = errNoEntry
+	case options.NoReplace && to != nil:
+		want = errExists
+	case from == to:
+	case from.holds(toDir), options.Exchange && to.holds(fromDir):
+		want = errInvalid
+	case to != nil && !options.Exchange:
+		want = removal(to, from.children != nil)
+	}
+	if w.expect(w.Rename(fromDir.ino, fromName, toDir.ino, toName, options), want) && from != to {
+		delete(fromDir.children, fromName)
+		if toDir.children[toName] = from; options.Exchange {
+			fromDir.children[fromName] = to
+		}
+	}
+}
+
+// onFile picks among the files that have a name, and those that are held open.
+func (w *workload) onFile(use func(*plainFile, *File)) {
+	p := w.choose(false)
+	if len(w.held) > 0 && w.pick(3) == 2 {
+		held := slices.SortedFunc(maps.Keys(w.held), func(a, b *plainFile) int { return int(a.ino) - int(b.ino) })
+		p = held[w.pick(len(held))]
+	}
+	if p == nil {
+		return
+	}
+	file := w.held[p]
+	if file == nil {
+		var err error
+		file, err = w.OpenFile(p.ino)
+		require.NoError(w.t, err)
+		defer file.Close()
+	}
+	use(p, file)
+}
+
+func (w *workload) hold() {
+	w.onFile(func(p *plainFile, file *File) {
+		if w.held[p] != nil {
+			file.Close()
+			delete(w.held, p)
+			return
+		}
+		var err error
+		w.held[p], err = w.OpenFile(p.ino)
+		require.NoError(w.t, err)
+	})
+}
+
+func (w *workload) write() {
+	w.onFile(func(p *plainFile, file *File) {
+		at, data := w.position(), sample.Kinds[w.pick(3)].Make(uint64(w.pick(1000)), w.length())
+		require.NoError(w.t, file.WriteAt(data, int64(at)))
+		p.resize(max(len(p.data), at+len(data)))
+		copy(p.data[at:], data)
+	})
+}
+
+func (w *workload) truncate() {
+	w.onFile(func(p *plainFile, _ *File) {
+		p.resize(w.position())
+		_, err := w.SetAttr(p.ino, AttrChange{Size: new(int64(len(p.data)))})
+		require.NoError(w.t, err)
+	})
+}
+
+func (w *workload) erase() {
+	w.onFile(func(p *plainFile, file *File) {
+		at, length, grow := w.position(), w.length(), w.pick(2) == 1
+		require.NoError(w.t, file.Erase(int64(at), int64(length), grow))
+		if grow {
+			p.resize(max(len(p.data), at+length))
+		}
+		clear(p.data[min(at, len(p.data)):min(at+length, len(p.data))])
+	})
+}
+
+func (w *workload) read() {
+	w.onFile(func(p *plainFile, file *File) {
+		at, got := w.position(), bytes.Repeat([]byte{0xEE}, w.length())
+		length, err := file.ReadAt(got, int64(at))
+		require.NoError(w.t, err)
+		require.True(w.t, bytes.Equal(p.data[min(at, len(p.data)):min(at+len(got), len(p.data))], got[:length]))
+		attr, err := w.Attr(p.ino)
+		require.NoError(w.t, err)
+		require.True(w.t, attr.StoredBytes > 0 || bytes.Count(p.data, []byte{0}) == len(p.data), "data with no stored size")
+	})
+}
+
+// seek copies a file as cp does, skipping its holes.
+func (w *workload) seek() {
+	w.onFile(func(p *plainFile, file *File) {
+		copied := make([]byte, len(p.data))
+		for at := int64(0); ; {
+			start, err := file.NextData(at)
+			if errors.Is(err, errNoMoreData) {
+				break
+			}
+			require.NoError(w.t, err)
+			at, err = file.NextHole(start)
+			require.NoError(w.t, err)
+			require.Greater(w.t, at, start)
+			copy(copied[start:at], p.data[start:at])
+		}
+		require.True(w.t, bytes.Equal(p.data, copied), "data was reported as a hole")
+	})
+}
+
+func (w *workload) attributes() {
+	p := w.choose(w.pick(2) == 0)
+	if p == nil {
+		return
+	}
+	name := fmt.Sprint("user.", w.pick(2))
+	_, exists := p.xattrs[name]
+	switch w.pick(3) {
+	case 0:
+		p.mode = fileType(p.mode) | uint32(w.pick(0o1000))
+		_, err := w.SetAttr(p.ino, AttrChange{Mode: &p.mode})
+		require.NoError(w.t, err)
+	case 1:
+		if p.xattrs == nil {
+			p.xattrs = map[string]string{}
+		}
+		p.xattrs[name] = strings.Repeat("v", w.pick(30))
+		require.NoError(w.t, w.SetXattr(p.ino, name, []byte(p.xattrs[name]), XattrOptions{}))
+	default:
+		w.expect(w.RemoveXattr(p.ino, name), refusal(!exists, errNoAttribute))
+		delete(p.xattrs, name)
+	}
+}
+
+func (w *workload) requireSameTree() {
+	got, err := readTree(w.Volume, Root)
+	require.NoError(w.t, err)
+	require.Equal(w.t, w.root.String(), got.String())
+}
+
+func (w *workload) removeAll(dir *plainFile) {
+	for name, child := range dir.children {
+		w.removeAll(child)
+		require.NoError(w.t, w.Remove(dir.ino, name, child.children != nil))
+	}
+}
+
+func TestVolumeAgreesWithTheModel(t *testing.T) {
+	settings := map[string]string{"rapid.seed": "1", "rapid.steps": "150", "rapid.checks": "100"}
+	if thoroughTests {
+		settings["rapid.checks"] = "3000"
+	}
+	flag.Visit(func(given *flag.Flag) { delete(settings, given.Name) })
+	for name, value := range settings {
+		require.NoError(t, flag.Set(name, value))
+	}
+
+	rapid.Check(t, func(t *rapid.T) {
+		w := newWorkload(openRig(t), func(n int) int { return rapid.IntRange(0, n-1).Draw(t, "choice") })
+		actions := map[string]func(*rapid.T){"compare": func(*rapid.T) { w.requireSameTree() }}
+		for name, step := range w.steps() {
+			actions[name] = func(*rapid.T) { step() }
+		}
+		t.Repeat(actions)
+		w.requireSameTree()
+		w.requireClean()
+
+		w.releaseAll()
+		w.removeAll(w.root)
+		require.NoError(t, w.Compact())
+		w.requireClean()
+		usage, err := w.Usage()
+		require.NoError(t, err)
+		require.Equal(t, [3]int64{1, 0, 0}, [3]int64{usage.Inodes, usage.LogicalBytes, usage.StoredBytes})
+		require.Empty(t, w.numbers("segments"))
+	})
+}

@@ -1,0 +1,162 @@
+package volume
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/memdisk"
+)
+
+// moment is the store just before one of its operations.
+type moment struct {
+	op    string
+	image memdisk.Image
+	// bbolt makes each transaction durable, but a new index file's name may be lost, and so the one before be back.
+	indexFiles [2][]byte
+	// The volume must come back as it was after one of the steps from acknowledged to current.
+	acknowledged, current int
+}
+
+type history struct {
+	mu      sync.Mutex
+	moments []moment
+	states  []string // the model after each step
+}
+
+// record runs a workload, and keeps every moment of its store. An operation for which lies is true does nothing.
+func record(t *testing.T, seed uint64, steps int, lies func(memdisk.Op, blockstore.Kind) bool) *history {
+	r := rand.New(rand.NewPCG(seed, 0))
+	w := newWorkload(newRig(t, memdisk.New(64<<20)), r.IntN)
+	h := &history{states: []string{w.root.String()}}
+	var now moment
+	var indexFile os.FileInfo
+	w.synced = func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		now.acknowledged = now.current
+	}
+	w.disk.Before(func(op memdisk.Op, name blockstore.Name, image func() memdisk.Image) error {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		// A missing file is an index that is lost.
+		content, _ := os.ReadFile(w.store.IndexPath)
+		if info, _ := os.Stat(w.store.IndexPath); !os.SameFile(info, indexFile) {
+			now.indexFiles[0], indexFile = now.indexFiles[1], info
+		}
+		if !bytes.Equal(content, now.indexFiles[1]) {
+			now.indexFiles[1] = content
+		}
+		now.op, now.image = fmt.Sprint(op, " ", name), image()
+		h.moments = append(h.moments, now)
+		return refusal(lies(op, name.Kind), memdisk.ErrLie)
+	})
+
+	w.open()
+	all := w.steps()
+	names := slices.Sorted(maps.Keys(all))
+	for range steps {
+		h.mu.Lock()
+		now.current++
+		h.mu.Unlock()
+		all[names[r.IntN(len(names))]]()
+		h.states = append(h.states, w.root.String())
+	}
+	w.releaseAll()
+	w.close()
+	return h
+}
+
+// firstFault tries so many power cuts at each moment, and returns what is wrong after the first bad one.
+func (h *history) firstFault(t *testing.T, cutsEach int) error {
+	rig, r := newRig(t, nil), rand.New(rand.NewPCG(1, 2))
+	for i, m := range h.moments {
+		for range cutsEach {
+			rig.disk = m.image.AfterPowerCut(r)
+			rig.store.Disk = rig.disk
+			require.NoError(t, os.RemoveAll(rig.store.IndexPath))
+			if content := m.indexFiles[min(r.IntN(4), 1)]; content != nil {
+				require.NoError(t, os.WriteFile(rig.store.IndexPath, content, 0o600))
+			}
+			err := recovers(rig, h.states[m.acknowledged:m.current+1])
+			if rig.kill(); err != nil {
+				return fmt.Errorf("a power cut before operation %d, %s, in step %d: %w", i, m.op, m.current, err)
+			}
+		}
+	}
+	return nil
+}
+
+// recovers checks the volume after the power cut, and again after it has been used and killed.
+func recovers(r *rig, allowed []string) error {
+	var first string
+	for round := range 2 {
+		if err := r.tryOpen(); err != nil {
+			return err
+		}
+		tree, err := readTree(r.Volume, Root)
+		if err != nil {
+			return err
+		}
+		if round == 0 {
+			first = tree.String()
+		}
+		if state := tree.String(); state != first || !slices.Contains(allowed, state) {
+			return fmt.Errorf("the volume is as it never was since the last sync:\n%s", state)
+		}
+		if report, err := r.Check(noProgress); err != nil || !report.Clean() {
+			return fmt.Errorf("the volume needs repair: %+v, %w", report, err)
+		}
+		if err := errors.Join(r.commit(nil), r.removeEmptySegments()); err != nil {
+			return err
+		}
+		r.kill()
+	}
+	return nil
+}
+
+func honest(memdisk.Op, blockstore.Kind) bool { return false }
+
+func TestPowerCutLosesNothingAcknowledged(t *testing.T) {
+	wanted, cutsEach := 500, 1
+	if thoroughTests {
+		wanted, cutsEach = 20000, 4
+	}
+	tried, kinds := 0, map[string]bool{}
+	for seed := uint64(0); tried < wanted; seed++ {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			h := record(t, seed, 300, honest)
+			tried += cutsEach * len(h.moments)
+			for _, m := range h.moments {
+				kinds[filepath.Dir(m.op)] = true
+			}
+			require.NoError(t, h.firstFault(t, cutsEach))
+		})
+		require.False(t, t.Failed())
+	}
+	require.Subset(t, slices.Collect(maps.Keys(kinds)),
+		[]string{"remove segments", "remove journal", "write checkpoints", "remove checkpoints"})
+	t.Logf("%d crash states", tried)
+}
+
+// Each flush is needed, and the test above would notice if one were left out.
+func TestPowerCutFindsEachMissingFlush(t *testing.T) {
+	for _, missing := range []memdisk.Op{memdisk.Sync, memdisk.SyncNames} {
+		for _, of := range []blockstore.Kind{blockstore.Segment, blockstore.Journal, blockstore.Checkpoint} {
+			t.Run(fmt.Sprint(missing, " of ", of), func(t *testing.T) {
+				h := record(t, 0, 300, func(op memdisk.Op, kind blockstore.Kind) bool { return op == missing && kind == of })
+				require.Error(t, h.firstFault(t, 1))
+			})
+		}
+	}
+}
