@@ -70,7 +70,11 @@ func (f *filesystem) Fsync(<-chan struct{}, *fuse.FsyncIn) fuse.Status {
 
 func (f *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
 	length, err := f.handles.get(in.Fh).ReadAt(buffer[:in.Size], int64(in.Offset))
-	return fuse.ReadResultData(buffer[:length]), f.status(err)
+	if err != nil {
+		// With any result, go-fuse would send its status in place of ours: an empty read, which is the end of the file.
+		return nil, f.status(err)
+	}
+	return fuse.ReadResultData(buffer[:length]), fuse.OK
 }
 
 func (f *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {

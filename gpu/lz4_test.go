@@ -105,6 +105,17 @@ func TestLongMatchesStayWhole(t *testing.T) {
 	})
 }
 
+// This one reaches every path of every kernel with few blocks, for compute-sanitizer's racecheck, which is slow.
+func TestShortTour(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine) {
+		inputs := append(realBlocks(t, 1), nil, sample.Text.Make(1, 33))
+		for _, kind := range sample.Kinds {
+			inputs = append(inputs, kind.Make(1, 5000))
+		}
+		require.NoError(t, roundTrip(e, inputs...))
+	})
+}
+
 func TestRandomBlocksAreKeptPlain(t *testing.T) {
 	onEachEncoder(t, func(t *testing.T, e *Engine) {
 		blocks := plainBlocks(sample.Random.Make(1, codec.MaxBlockSize), sample.Text.Make(1, 9000), sample.Random.Make(1, 33))

@@ -41,7 +41,7 @@ func (p *MapPage) decode(c change) error {
 		at += r.upTo(MapPageSize - at)
 		end := at + r.upTo(MapPageSize-at)
 		for id += BlockID(r.int()); at < end; at, id = at+1, id+1 {
-			r.require(id != 0)
+			r.require(int64(id) > 0)
 			p[at] = id
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -153,8 +152,6 @@ func (d *daemon) serve() (err error) {
 	if err != nil {
 		return fmt.Errorf("cannot open store %s: %w", d.store, err)
 	}
-	// The heap is small beside the buffers, so collecting it less often costs little memory.
-	debug.SetGCPercent(200)
 	d.server, err = fs.Mount(d.volume, d.mountpoint, fs.Options{
 		Source: d.store, IO: d.options.io, AllowOther: d.options.allowOther, Flags: d.options.flags, Log: d.log,
 	})

@@ -102,10 +102,11 @@ func (o *mountOptions) apply(option string) error {
 		return nil
 	}
 	for flag, words := range mountFlags {
-		if option == words[0] {
+		switch option {
+		case words[0]:
 			o.flags |= flag
 			return nil
-		} else if option == words[1] {
+		case words[1]:
 			o.flags &^= flag
 			return nil
 		}

@@ -9,13 +9,17 @@ import (
 	"unsafe"
 )
 
-// Handles of the driver's objects.
-type (
-	Pointer  uint64
-	Function uintptr
-	Stream   uintptr
-	Event    uintptr
-)
+// Pointer is an address in device memory.
+type Pointer uint64
+
+// Function is the driver's handle of a kernel.
+type Function uintptr
+
+// Stream is the handle of a queue of work. Zero is the default stream.
+type Stream uintptr
+
+// Event is the handle of a point in a stream.
+type Event uintptr
 
 // Card describes a GPU.
 type Card struct {

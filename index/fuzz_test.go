@@ -1,0 +1,87 @@
+package index
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/codec"
+)
+
+func sampleBatch() *Batch {
+	b, now := InMemory().NewBatch(), time.Unix(1700000000, 5)
+	b.SetInode(1, &Inode{Mode: 0o120777, Links: 1, Size: 3, Target: "abc", Atime: now, Mtime: time.Unix(-5, 7), Ctime: now, Birth: now})
+	b.SetEntry(1, Entry{Name: "name", Ino: 2, Type: 0o100000, Offset: 3})
+	b.SetMapPage(1, 0, &MapPage{0: 5, 1: 6, 9: 2, 255: 1 << 50})
+	b.SetXattr(1, "user.a", []byte("value"))
+	b.SetOrphan(1, true)
+	b.SetSegment(1, Segment{10, 1, 2})
+	b.SetTotals(Totals{1, 2, 3, 4, 5, 6})
+	table := b.BlockTable()
+	for id, block := range map[BlockID]Block{
+		1: {Segment: 1, StoredSize: 10, PlainSize: 4096, Codec: codec.LZ4, References: 1},
+		2: {Segment: 1, Offset: 10, StoredSize: 7, PlainSize: 7, References: 3},
+	} {
+		_ = table.Set(id, block) // an index in memory cannot fail
+	}
+	table.Save()
+	return b
+}
+
+// FuzzRecords gives each parser of values the same bytes. What one accepts must come back the same from its writer.
+func FuzzRecords(f *testing.F) {
+	for _, c := range sampleBatch().changes {
+		f.Add(c.value)
+	}
+	f.Fuzz(func(t *testing.T, value []byte) {
+		c := change{"k", value}
+		if inode, err := decodeInode(c); err == nil {
+			again, err := decodeInode(change{"k", inode.encode()})
+			require.NoError(t, err)
+			require.Equal(t, inode, again)
+		}
+		var page, pageAgain MapPage
+		if page.decode(c) == nil && page != (MapPage{}) {
+			require.NoError(t, pageAgain.decode(change{"k", page.encode()}))
+			require.Equal(t, page, pageAgain)
+		}
+		var blocks, blocksAgain blockPage
+		if blocks.decode(c) == nil && blocks != (blockPage{}) && blocksAgain.decode(change{"k", blocks.encode()}) == nil {
+			require.Equal(t, blocks, blocksAgain)
+		}
+		if len(value) > 0 {
+			if s, err := unseal([]byte("key"), writer(value).sum(sealSum([]byte("key"), value))); err == nil {
+				require.LessOrEqual(t, len(s.value), len(value))
+			}
+		}
+	})
+}
+
+// FuzzParts replays any bytes as a commit, and reads all that they made.
+func FuzzParts(f *testing.F) {
+	f.Add(sampleBatch().Parts()[0])
+	f.Fuzz(func(t *testing.T, part []byte) {
+		x := InMemory()
+		errs := []error{x.Replay(1, part)}
+		_, err := x.Totals()
+		_, segmentsErr := x.Segments()
+		_, _, lookupErr := x.Lookup(1, "name")
+		_, _, xattrErr := x.Xattr(1, "user.a")
+		errs = append(errs, err, segmentsErr, lookupErr, xattrErr,
+			x.Inodes(func(Ino, Inode) error { return nil }),
+			x.Orphans(func(Ino) error { return nil }),
+			x.Entries(1, 0, func(Entry) error { return nil }),
+			x.MapPages(1, 0, 1<<62, func(int64, *MapPage) error { return nil }),
+			x.Blocks(0, LastPossibleBlock, func(_ BlockID, b Block) error {
+				require.LessOrEqual(t, b.StoredSize, uint32(codec.MaxBlockSize))
+				require.LessOrEqual(t, b.PlainSize, uint32(codec.MaxBlockSize))
+				return nil
+			}))
+		for _, err := range errs {
+			if err != nil {
+				require.ErrorIs(t, err, ErrDamaged)
+			}
+		}
+	})
+}

@@ -1,0 +1,155 @@
+package index
+
+import (
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+var testID = [16]byte{1}
+
+func emptyIndex(t *testing.T) *Index {
+	x, err := Build(filepath.Join(t.TempDir(), "index.db"), testID, 0, func(func([]byte) error) error { return nil })
+	require.NoError(t, err)
+	x.tree.db.NoSync = true
+	return x
+}
+
+func contents(r Reader, from, to key) (map[key]string, error) {
+	found := map[key]string{}
+	return found, r.scan(from, to, func(c change) error {
+		found[c.key] = string(c.value)
+		return nil
+	})
+}
+
+func requireContents(t *testing.T, want map[key]string, r Reader) {
+	got, err := contents(r, "\x00", lastKey)
+	require.NoError(t, err)
+	require.Equal(t, want, got)
+}
+
+func TestOverlayAndTreeAgreeWithAMap(t *testing.T) {
+	x, model, r := emptyIndex(t), map[key]string{}, rand.New(rand.NewPCG(1, 1))
+	anyKey := func() key { return tableInodes.with(r.Uint64N(1500)) }
+	for commit := uint64(1); commit <= 120; commit++ {
+		b, deleting := x.NewBatch(), r.IntN(3) == 0
+		for range r.IntN(1200) {
+			if k := anyKey(); deleting || r.IntN(10) == 0 {
+				b.set(k, nil)
+				delete(model, k)
+			} else {
+				model[k] = fmt.Sprint(r.Uint64())
+				b.set(k, []byte(model[k]))
+			}
+		}
+		// A flush comes between a change and its commit as often as after it.
+		if r.IntN(2) == 0 {
+			require.NoError(t, x.Flush(1+r.IntN(500)))
+		}
+		x.Committed(commit, b)
+		requireContents(t, model, x.Reader)
+		for range 50 {
+			k := anyKey()
+			value, err := x.get(k)
+			require.NoError(t, err)
+			require.Equal(t, model[k], string(value))
+		}
+	}
+	require.NoError(t, x.Flush(100))
+	require.Zero(t, x.overlay.Len())
+	require.NoError(t, x.Compact())
+	require.NoError(t, x.Close())
+
+	x, err := Open(x.path, testID, true)
+	require.NoError(t, err)
+	requireContents(t, model, x.Reader)
+	commit, _ := x.Progress()
+	require.EqualValues(t, 120, commit)
+	require.NoError(t, x.Close())
+
+	_, err = Open(x.path, [16]byte{2}, true)
+	require.ErrorContains(t, err, "another store")
+}
+
+// Every byte of the file is spoiled in turn. Each lookup must then be right, or fail.
+func TestDamageIsNeverAWrongAnswer(t *testing.T) {
+	x, model := emptyIndex(t), map[key]string{}
+	b := x.NewBatch()
+	for i := range uint64(150) {
+		k := tableMaps.with(2 * i)
+		model[k] = fmt.Sprintf("%040d", i)
+		b.set(k, []byte(model[k]))
+	}
+	x.Committed(1, b)
+	require.NoError(t, x.Flush(1000))
+	require.NoError(t, x.Compact())
+	_, used := x.Usage()
+	require.NoError(t, x.Close())
+	file, err := os.OpenFile(x.path, os.O_RDWR, 0)
+	require.NoError(t, err)
+	sound := make([]byte, used)
+	_, err = file.ReadAt(sound, 0)
+	require.NoError(t, err)
+
+	noticed := 0
+	for at, was := range sound {
+		// Page headers, which steer bbolt, are all tried. Of the other bytes, some.
+		if at%os.Getpagesize() > 80 && (was == 0 || at%23 != 0) {
+			continue
+		}
+		for _, spoiled := range []byte{was - 1, was ^ 0x80} {
+			_, err := file.WriteAt([]byte{spoiled}, int64(at))
+			require.NoError(t, err)
+			noticed += failures(t, x.path, model)
+		}
+		_, err := file.WriteAt([]byte{was}, int64(at))
+		require.NoError(t, err)
+	}
+	require.NoError(t, file.Close())
+	require.Greater(t, noticed, 500)
+}
+
+// failures returns 1 if reading the index fails in any way.
+func failures(t *testing.T, path string, model map[key]string) int {
+	x, err := Open(path, testID, true)
+	if err != nil {
+		return 1
+	}
+	defer func() { require.NoError(t, x.Close()) }()
+	if commit, _ := x.Progress(); commit == 0 {
+		// bbolt went back to its older meta page, and the index says so.
+		return 1
+	}
+	failed := 0
+	for _, k := range slices.Sorted(maps.Keys(model)) {
+		if value, err := x.get(k); err != nil {
+			failed = 1
+		} else if string(value) != model[k] {
+			t.Fatalf("%q reads as %q", k, value)
+		}
+	}
+	if all, err := contents(x.Reader, "\x00", lastKey); err != nil {
+		failed = 1
+	} else {
+		require.Equal(t, model, all)
+	}
+	return failed
+}
+
+func TestKeysSortAsTheirNumbers(t *testing.T) {
+	var keys []key
+	for _, number := range []uint64{0, 1, 255, 256, 65535, 65536, 1 << 40, anyNumber} {
+		keys = append(keys, tableInodes.with(number))
+		back, ok := keys[len(keys)-1][1:].number()
+		require.True(t, ok)
+		require.Equal(t, number, back)
+	}
+	require.True(t, slices.IsSorted(keys))
+}

@@ -1,0 +1,132 @@
+package engine
+
+import (
+	"errors"
+	"log/slog"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/sample"
+)
+
+// failingDevice works on the CPU, and then lets a test spoil the outcome. Package gpu tests that each fault of a
+// real device comes out in one of these ways.
+type failingDevice struct {
+	codec.CPU
+	afterCompress, afterDecompress func([]codec.Block) error
+}
+
+func sound([]codec.Block) error { return nil }
+
+func (d failingDevice) Compress(blocks []codec.Block, setting codec.Setting) error {
+	return errors.Join(d.CPU.Compress(blocks, setting), d.afterCompress(blocks))
+}
+
+func (d failingDevice) Decompress(blocks []codec.Block) error {
+	return errors.Join(d.CPU.Decompress(blocks), d.afterDecompress(blocks))
+}
+
+func (failingDevice) Name() string           { return "test" }
+func (failingDevice) Counters() gpu.Counters { return gpu.Counters{} }
+func (failingDevice) Close() error           { return nil }
+
+const largeBatch = smallestGPUBatch/codec.MaxBlockSize + 1
+
+func plain(i int) []byte { return sample.Text.Make(uint64(i), codec.MaxBlockSize) }
+
+func compress(t *testing.T, e *Engine, count int) []codec.Block {
+	blocks := make([]codec.Block, count)
+	for i := range blocks {
+		blocks[i] = codec.Block{Plain: plain(i), PlainSum: codec.Checksum(plain(i))}
+	}
+	require.NoError(t, e.Compress(blocks, codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel}))
+	for i := range blocks {
+		require.Equal(t, plain(i), blocks[i].Plain)
+		blocks[i].Plain = make([]byte, codec.MaxBlockSize)
+	}
+	return blocks
+}
+
+func roundTrip(t *testing.T, e *Engine, count int) {
+	blocks := compress(t, e, count)
+	require.NoError(t, e.Decompress(blocks))
+	for i, b := range blocks {
+		require.NoError(t, b.Err)
+		require.Equal(t, plain(i), b.Plain)
+	}
+}
+
+func startWith(t *testing.T, device failingDevice) *Engine {
+	e, err := Start(func() (Device, error) { return device, nil }, slog.New(slog.DiscardHandler))
+	require.NoError(t, err)
+	return e
+}
+
+func TestOnlyLargeBatchesGoToTheGPU(t *testing.T) {
+	e := startWith(t, failingDevice{afterCompress: sound, afterDecompress: sound})
+	roundTrip(t, e, 1)
+	roundTrip(t, e, largeBatch)
+	require.Equal(t, Status{OnGPU: true, GPUName: "test", CPU: Work{1, 1}, GPU: Work{largeBatch, largeBatch}}, e.Status())
+}
+
+func TestFailedBatchIsRedoneOnTheCPU(t *testing.T) {
+	failure := errors.New("launch failure")
+	for name, device := range map[string]failingDevice{
+		"compressing": {afterDecompress: sound, afterCompress: func(blocks []codec.Block) error {
+			blocks[0].KeepPlain()
+			clear(blocks[1].Stored)
+			return failure
+		}},
+		"decoding": {afterCompress: sound, afterDecompress: func(blocks []codec.Block) error {
+			clear(blocks[0].Plain)
+			return failure
+		}},
+		"wrong decoded bytes": {afterCompress: sound, afterDecompress: func(blocks []codec.Block) error {
+			clear(blocks[3].Plain)
+			blocks[3].Err = codec.ErrDamaged
+			return nil
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := startWith(t, device)
+			roundTrip(t, e, largeBatch)
+			roundTrip(t, e, largeBatch)
+			status := e.Status()
+			require.False(t, status.OnGPU)
+			require.NotEmpty(t, status.Problem)
+			require.EqualValues(t, 1, status.Fallbacks)
+		})
+	}
+}
+
+func TestRealDamageIsNotHeldAgainstTheGPU(t *testing.T) {
+	e := startWith(t, failingDevice{afterCompress: sound, afterDecompress: sound})
+	blocks := compress(t, e, largeBatch)
+	blocks[2].Stored[5]++
+	require.NoError(t, e.Decompress(blocks))
+	require.ErrorIs(t, blocks[2].Err, codec.ErrDamaged)
+	require.True(t, e.Status().OnGPU)
+}
+
+func TestFullGPUIsTriedAgainLater(t *testing.T) {
+	var opens atomic.Int32
+	e, err := Start(func() (Device, error) {
+		if opens.Add(1) == 1 {
+			return nil, errors.New("out of memory")
+		}
+		return failingDevice{afterCompress: sound, afterDecompress: sound}, nil
+	}, slog.New(slog.DiscardHandler))
+	require.ErrorContains(t, err, "out of memory")
+	roundTrip(t, e, largeBatch)
+	require.EqualValues(t, 1, opens.Load())
+
+	e.now = func() time.Time { return time.Now().Add(firstPause) }
+	roundTrip(t, e, largeBatch)
+	require.Eventually(t, func() bool { return e.Status().OnGPU }, time.Minute, time.Millisecond)
+	require.Empty(t, e.Status().Problem)
+}

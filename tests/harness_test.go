@@ -1,0 +1,300 @@
+// Package tests drives the built binary through real mounts.
+//
+// GPUFS_BINARY names a binary to use in place of building one. GPUFS_THOROUGH=1 turns the quick samples into the
+// full runs. GPUFS_REQUIRE_GPU=1 makes tests that need a GPU fail, and not skip, where there is none.
+package tests
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+const blockSize = 64 << 10
+
+var (
+	binary   = os.Getenv("GPUFS_BINARY")
+	thorough = os.Getenv("GPUFS_THOROUGH") == "1"
+	// scratch can be entered by other users, whom some tests become.
+	scratch string
+	ioModes = []string{"io=auto", "io=cached", "io=direct"}
+)
+
+func TestMain(m *testing.M) {
+	if err := setUp(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	defer func() { _ = os.RemoveAll(scratch) }()
+	m.Run()
+}
+
+func setUp() (err error) {
+	syscall.Umask(0o022)
+	if scratch, err = os.MkdirTemp("", "gpufs-tests"); err != nil {
+		return err
+	}
+	if err := os.Chmod(scratch, 0o755); err != nil || binary != "" {
+		return err
+	}
+	binary = filepath.Join(scratch, "gpufs")
+	build := exec.Command("go", "build", "-o", binary)
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		build.Args = append(build.Args, "-race")
+		// A daemon in the background has nowhere to report a race, but its death fails the test.
+		err = os.Setenv("GORACE", "halt_on_error=1 atexit_sleep_ms=0")
+	}
+	build.Args, build.Stderr = append(build.Args, "../cmd/gpufs"), os.Stderr
+	return errors.Join(err, build.Run())
+}
+
+func rounds(quick, full int) int {
+	if thorough {
+		return full
+	}
+	return quick
+}
+
+func needRoot(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("this needs root")
+	}
+}
+
+func tempDir(t *testing.T) string {
+	dir, err := os.MkdirTemp(scratch, "")
+	require.NoError(t, err)
+	require.NoError(t, os.Chmod(dir, 0o755))
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(dir)) })
+	return dir
+}
+
+// smallDisk is a filesystem of that size.
+func smallDisk(t *testing.T, size string) string {
+	needRoot(t)
+	dir := tempDir(t)
+	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size="+size))
+	t.Cleanup(func() { require.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	return dir
+}
+
+type outcome struct {
+	status         int
+	stdout, stderr string
+}
+
+func execute(t *testing.T, command *exec.Cmd) outcome {
+	var stdout, stderr bytes.Buffer
+	command.Stdout, command.Stderr = &stdout, &stderr
+	if err := command.Run(); err != nil {
+		require.ErrorAs(t, err, new(*exec.ExitError))
+	}
+	return outcome{command.ProcessState.ExitCode(), stdout.String(), stderr.String()}
+}
+
+func gpufs(t *testing.T, args ...string) outcome { return execute(t, exec.Command(binary, args...)) }
+
+// ok returns the standard output of a command that must have succeeded.
+func (o outcome) ok(t *testing.T) string {
+	t.Helper()
+	require.Zero(t, o.status, "%s%s", o.stdout, o.stderr)
+	return o.stdout
+}
+
+type mount struct {
+	t            *testing.T
+	store, point string
+	options      []string
+}
+
+func unmounted(t *testing.T, options ...string) *mount {
+	dir := tempDir(t)
+	m := &mount{t: t, store: filepath.Join(dir, "store"), point: filepath.Join(dir, "mnt"), options: options}
+	require.NoError(t, os.Mkdir(m.point, 0o755))
+	return m
+}
+
+func mounted(t *testing.T, options ...string) *mount { return unmounted(t, options...).start() }
+
+func mountedOnSmallDisk(t *testing.T, size string) *mount {
+	m := unmounted(t)
+	m.store = filepath.Join(smallDisk(t, size), "store")
+	return m.start()
+}
+
+// start mounts, and has the store checked when the test ends, unless the test has unmounted it.
+func (m *mount) start() *mount {
+	m.mount()
+	m.t.Cleanup(func() {
+		if result := gpufs(m.t, "unmount", m.point); !strings.Contains(result.stderr, "not a gpufs mountpoint") {
+			require.Equal(m.t, outcome{}, result)
+			gpufs(m.t, "fsck", m.store).ok(m.t)
+		}
+	})
+	return m
+}
+
+func (m *mount) tryMount() outcome {
+	return gpufs(m.t, "mount", m.store, m.point, "-o", strings.Join(m.options, ","))
+}
+
+func (m *mount) mount()   { m.tryMount().ok(m.t) }
+func (m *mount) unmount() { require.Equal(m.t, outcome{}, gpufs(m.t, "unmount", m.point)) }
+
+func (m *mount) remount() {
+	m.unmount()
+	m.mount()
+}
+
+// twice checks at once, and again once the kernel's caches are gone.
+func (m *mount) twice(check func()) {
+	check()
+	m.remount()
+	check()
+}
+
+type work struct {
+	Compressed   int64 `json:"blocks_compressed"`
+	Decompressed int64 `json:"blocks_decompressed"`
+}
+
+type stats struct {
+	Logical  int64 `json:"logical_bytes"`
+	Stored   int64 `json:"stored_bytes"`
+	Disk     int64 `json:"disk_bytes"`
+	Reserve  int64 `json:"reserve_bytes"`
+	Ratio    float64
+	Engine   string
+	PID      int
+	Store    string
+	GPU, CPU work
+}
+
+func statsOf(t *testing.T, target string) (s stats) {
+	require.NoError(t, json.Unmarshal([]byte(gpufs(t, "stats", target, "--json").ok(t)), &s))
+	return s
+}
+
+func (m *mount) stats() stats { return statsOf(m.t, m.point) }
+
+// signal returns once the daemon has ended.
+func (m *mount) signal(pid int, signal syscall.Signal) {
+	process, err := unix.PidfdOpen(pid, 0)
+	require.NoError(m.t, err)
+	require.NoError(m.t, unix.PidfdSendSignal(process, signal, nil, 0))
+	eventually(m.t, func() bool {
+		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(process), Events: unix.POLLIN}}, 0)
+		return ready > 0
+	})
+	require.NoError(m.t, unix.Close(process))
+}
+
+func eventually(t *testing.T, condition func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !condition(); time.Sleep(10 * time.Millisecond) {
+		require.True(t, time.Now().Before(deadline), "waited a minute in vain")
+	}
+}
+
+func (m *mount) path(name string) string { return filepath.Join(m.point, name) }
+
+func (m *mount) open(name string, flags int) *os.File {
+	file, err := os.OpenFile(m.path(name), flags, 0o644)
+	require.NoError(m.t, err)
+	m.t.Cleanup(func() { _ = file.Close() })
+	return file
+}
+
+func (m *mount) write(name string, data []byte) {
+	require.NoError(m.t, os.WriteFile(m.path(name), data, 0o644))
+}
+
+func writeDurably(path string, data []byte) error {
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(data)
+	return errors.Join(err, file.Sync(), file.Close())
+}
+
+func (m *mount) requireHas(name string, want []byte) {
+	m.t.Helper()
+	got, err := os.ReadFile(m.path(name))
+	require.NoError(m.t, err)
+	require.True(m.t, bytes.Equal(want, got), "%s has other bytes: %d of them, for %d", name, len(got), len(want))
+}
+
+func (m *mount) stat(name string) (stat unix.Stat_t) {
+	require.NoError(m.t, unix.Lstat(m.path(name), &stat))
+	return stat
+}
+
+// shell runs a script in the mount, and returns its output.
+func (m *mount) shell(script string) string {
+	m.t.Helper()
+	return execute(m.t, exec.Command("bash", "-euc", `cd "$0"; `+script, m.point)).ok(m.t)
+}
+
+const nobody = 65534
+
+func asNobody(args ...string) *exec.Cmd {
+	command := exec.Command(args[0], args[1:]...)
+	command.Dir = "/"
+	command.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
+	return command
+}
+
+func (m *mount) shellAsNobody(script string) outcome {
+	return execute(m.t, asNobody("bash", "-euc", `cd "$0"; `+script, m.point))
+}
+
+// diskUsage is what du would say, without asking the daemon.
+func diskUsage(dir string) (bytes int64) {
+	// Files come and go meanwhile.
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		var stat unix.Stat_t
+		if unix.Lstat(path, &stat) == nil {
+			bytes += stat.Blocks * 512
+		}
+		return nil
+	})
+	return bytes
+}
+
+// describeTree lists all that cp -a keeps.
+func describeTree(t *testing.T, root string) (lines []string) {
+	require.NoError(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+		var stat unix.Stat_t
+		if err = errors.Join(err, unix.Lstat(path, &stat)); err != nil {
+			return err
+		}
+		line := fmt.Sprintf("%q %o %v %d", path[len(root):], stat.Mode, stat.Mtim, stat.Rdev)
+		if os.Geteuid() == 0 {
+			line += fmt.Sprintf(" %d:%d", stat.Uid, stat.Gid)
+		}
+		var content []byte
+		if entry.Type().IsRegular() {
+			content, err = os.ReadFile(path)
+		}
+		target, _ := os.Readlink(path) // empty for other types
+		lines = append(lines, fmt.Sprintf("%s %x %q", line, sha256.Sum256(content), target))
+		return err
+	}))
+	return lines
+}

@@ -1,0 +1,180 @@
+package tests
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/internal/sample"
+)
+
+func TestGoSourceTreeComesBackIdentical(t *testing.T) {
+	goroot := strings.TrimSpace(execute(t, exec.Command("go", "env", "GOROOT")).ok(t))
+	source, err := filepath.EvalSymlinks(filepath.Join(goroot, "src"))
+	require.NoError(t, err)
+	m := mounted(t)
+	execute(t, exec.Command("cp", "-a", source, m.path("src"))).ok(t)
+	m.remount()
+	require.Equal(t, describeTree(t, source), describeTree(t, m.path("src")))
+	require.Greater(t, m.stats().Ratio, 2.0)
+}
+
+func TestEveryKindOfFileSurvivesARemount(t *testing.T) {
+	m := mounted(t, "block_size=4K")
+	m.shell(`mkdir -p d/e; echo one > d/f; ln d/f hard; ln -s 'd/nowhere' soft; mkfifo pipe
+		echo odd > $'\xff\n\x01 -'; mv d/e e; chmod 2751 e; truncate -s 100000 sparse; seq 9000 > long; truncate -s 4097 long
+		touch -d '1901-12-20 01:02:03.123456789' d/f; touch -h -d '2400-01-01' soft`)
+	if os.Geteuid() == 0 {
+		m.shell(`mknod device c 300 70000; chown 4000000000:7 hard`)
+	}
+	want, inode := describeTree(t, m.point), m.stat("hard").Ino
+	m.remount()
+	require.Equal(t, want, describeTree(t, m.point))
+	require.Equal(t, inode, m.stat("d/f").Ino)
+	require.Equal(t, "2 2 4\n", m.shell(`echo $(stat -c %h hard d .)`))
+	require.NotEqual(t, "0\n", m.shell(`stat -c %W long`))
+}
+
+func TestStatsAndDf(t *testing.T) {
+	m := mounted(t, "engine=cpu")
+	m.write("text", sample.Text.Make(1, 100*blockSize))
+	m.shell(`truncate -s 1P hole; head -c 1M /dev/zero > zeros`)
+	s := statsOf(t, m.path("text"))
+	require.EqualValues(t, 100*blockSize, s.Logical)
+	require.InDelta(t, float64(s.Logical)/float64(s.Stored), s.Ratio, 1e-5)
+	require.Greater(t, s.Ratio, 1.5)
+	require.Equal(t, work{Compressed: 100}, s.CPU)
+	require.Equal(t, "cpu", s.Engine)
+	require.NoError(t, syscall.Kill(s.PID, 0))
+	require.InDelta(t, diskUsage(m.store), s.Disk, 128<<10)
+	require.Contains(t, gpufs(t, "stats", m.store).ok(t), fmt.Sprintf("ratio %.2f", s.Ratio))
+
+	var df unix.Statfs_t
+	require.NoError(t, unix.Statfs(m.point, &df))
+	require.InDelta(t, s.Disk, int64(df.Blocks-df.Bfree)*df.Frsize, 4096)
+	var all []stats
+	require.NoError(t, json.Unmarshal([]byte(gpufs(t, "stats", "--json").ok(t)), &all))
+	require.Contains(t, all, s)
+
+	m.remount()
+	require.Equal(t, (s.Stored+511)/512, m.stat("text").Blocks)
+	require.Zero(t, m.stat("hole").Blocks+m.stat("zeros").Blocks)
+	m.unmount()
+	idle := statsOf(t, m.store)
+	require.Equal(t, [3]int64{s.Logical, s.Stored, 0}, [3]int64{idle.Logical, idle.Stored, int64(idle.PID)})
+}
+
+func TestGPUDoesTheWorkAndTheCPUReadsIt(t *testing.T) {
+	m := unmounted(t, "engine=gpu")
+	if result := m.tryMount(); result.status != 0 && os.Getenv("GPUFS_REQUIRE_GPU") != "1" {
+		t.Skip(result.stderr)
+	}
+	m.unmount()
+	m.start()
+	data := append(sample.Text.Make(1, 200<<20), sample.Random.Make(1, 3<<20+5)...)
+	m.write("file", data)
+	s := m.stats()
+	require.Equal(t, "gpu", s.Engine)
+	require.Greater(t, s.GPU.Compressed, 9*s.CPU.Compressed)
+
+	m.remount()
+	m.requireHas("file", data)
+	s = m.stats()
+	require.Greater(t, s.GPU.Decompressed, 9*s.CPU.Decompressed)
+
+	m.options = []string{"engine=cpu"}
+	m.remount()
+	m.requireHas("file", data)
+}
+
+func TestReadOnlyMountChangesNothing(t *testing.T) {
+	m := mounted(t)
+	m.write("file", []byte("kept"))
+	m.unmount()
+	before := describeTree(t, m.store)
+	m.options = []string{"ro"}
+	m.mount()
+	m.requireHas("file", []byte("kept"))
+	require.ErrorIs(t, os.Remove(m.path("file")), syscall.EROFS)
+	m.unmount()
+	require.Equal(t, before, describeTree(t, m.store))
+}
+
+func TestOptionsOfFstabAreTaken(t *testing.T) {
+	m := mounted(t, "defaults,_netdev,noauto,nofail,noatime,x-systemd.automount,noexec,codec=none")
+	m.write("file", sample.Text.Make(1, 5000))
+	require.InDelta(t, 1, m.stats().Ratio, 0)
+	require.Contains(t, m.shell(`grep -F " $PWD " /proc/self/mounts`), "noexec")
+}
+
+func TestMountingOverFilesWarns(t *testing.T) {
+	m := unmounted(t)
+	m.write("hidden", nil)
+	result := m.tryMount()
+	m.unmount()
+	require.Contains(t, result.stderr, "hidden while it is mounted")
+}
+
+func TestOddPaths(t *testing.T) {
+	m := unmounted(t)
+	dir := filepath.Dir(m.point)
+	m.store, m.point = filepath.Join(dir, "a, b\\ \"c\""), filepath.Join(dir, "m\nn é")
+	require.NoError(t, os.Mkdir(m.point, 0o755))
+	require.NoError(t, os.Symlink(m.point, filepath.Join(dir, "link")))
+	command := exec.Command(binary, "mount", filepath.Base(m.store)+"/", "./link/")
+	command.Dir = dir
+	execute(t, command).ok(t)
+	store, text := m.stats().Store, gpufs(t, "stats", m.point).ok(t)
+	gpufs(t, "unmount", filepath.Join(dir, "link")).ok(t)
+	require.Equal(t, m.store, store)
+	require.Contains(t, text, `m\nn é`)
+}
+
+func TestBusyMountNamesItsUsers(t *testing.T) {
+	m := mounted(t)
+	user := exec.Command("sleep", "600")
+	user.Dir = m.point
+	require.NoError(t, user.Start())
+	result := gpufs(t, "unmount", m.point)
+	require.NoError(t, user.Process.Kill())
+	require.Error(t, user.Wait())
+	require.Equal(t, 1, result.status)
+	require.Contains(t, result.stderr, fmt.Sprintf("sleep (pid %d)", user.Process.Pid))
+	m.write("still works", nil)
+}
+
+func TestOrdinaryUserMountsWithADefaultStore(t *testing.T) {
+	needRoot(t)
+	home := smallDisk(t, "64m")
+	require.NoError(t, os.Chown(home, nobody, nobody))
+	// Distributions let everyone open the FUSE device, and containers often do not. The namespace gets its own.
+	result := execute(t, exec.Command("unshare", "--mount", "bash", "-euc", `
+		mknod -m 666 "$1/fuse" c 10 229; mount --bind "$1/fuse" /dev/fuse; cd "$1"
+		setpriv --reuid 65534 --regid 65534 --clear-groups env HOME="$1" XDG_DATA_HOME= bash -euc '
+			mkdir mnt; trap "fusermount3 -uzq mnt || true" EXIT
+			"$0" mount mnt; seq 100000 > mnt/file; "$0" unmount mnt
+			"$0" mount gpufs mnt; seq 100000 | cmp - mnt/file; "$0" stats; "$0" unmount mnt' "$0"`, binary, home))
+	require.Contains(t, result.ok(t), "ratio")
+	require.Contains(t, result.stderr, "the store is "+home+"/.local/share/gpufs/mnt-")
+}
+
+func TestOtherUsersGetFilesButNotControl(t *testing.T) {
+	needRoot(t)
+	m := mounted(t)
+	m.shell(`echo open > open; echo secret > secret; chmod 600 secret`)
+	require.Equal(t, "open\n", m.shellAsNobody(`cat open`).ok(t))
+	for _, script := range []string{`cat secret`, `touch new`, `ls ../store`} {
+		require.Contains(t, m.shellAsNobody(script).stderr, "Permission denied")
+	}
+	for _, command := range []string{"stats", "compact", "fsck", "unmount"} {
+		require.Contains(t, execute(t, asNobody(binary, command, m.point)).stderr, "belongs to another user")
+	}
+}
