@@ -79,7 +79,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 		close(s.done)
 	}()
 	if err := server.WaitMount(); err != nil {
-		return nil, errors.Join(err, server.Unmount())
+		return nil, errors.Join(fmt.Errorf("the new mount does not work: %w; run gpufs fsck on its store", err), server.Unmount())
 	}
 	widenReadAhead(mountpoint)
 	return s, nil

@@ -19,7 +19,8 @@ import (
 // also names the key before it. So a record that damage has hidden is missed by its successor, and "there is no
 // such key" is as well checked as any other answer: a lost piece of a block map never reads as a hole.
 type tree struct {
-	db *bbolt.DB
+	db           *bbolt.DB
+	pagesChecked bool // by the one writer
 }
 
 var bucketName = []byte("gpufs")
@@ -60,7 +61,7 @@ func openBolt(path string, readOnly bool) (t *tree, err error) {
 	t = new(tree)
 	err = guarded(func() (err error) {
 		t.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
-			ReadOnly: readOnly, Timeout: time.Second, InitialMmapSize: mappedSize, FreelistType: bbolt.FreelistMapType,
+			ReadOnly: readOnly, PreLoadFreelist: true, Timeout: time.Second, InitialMmapSize: mappedSize, FreelistType: bbolt.FreelistMapType,
 			OpenFile: func(name string, flag int, mode os.FileMode) (_ *os.File, err error) {
 				file, err = os.OpenFile(name, flag, mode)
 				return file, err
@@ -184,6 +185,9 @@ func (t *tree) write(changes []change) error {
 		return err
 	}
 	err = guarded(func() error {
+		if err := t.checkPages(tx); err != nil {
+			return err
+		}
 		bucket := tx.Bucket(bucketName)
 		// Most new keys come at the end of their range.
 		bucket.FillPercent = 0.9
@@ -199,6 +203,35 @@ func (t *tree) write(changes []change) error {
 		_ = guarded(tx.Rollback)
 	}
 	return err
+}
+
+// checkPages runs before the first write. When bbolt replaces a page it frees as many after it as the page's header
+// says, and a damaged count would have it list billions.
+func (t *tree) checkPages(tx *bbolt.Tx) error {
+	pages := int(tx.Size()) / t.db.Info().PageSize
+	for id := 2; id < pages && !t.pagesChecked; id++ {
+		page, err := tx.Page(id)
+		if err != nil {
+			return err
+		}
+		if page.Type != "free" {
+			if id += page.OverflowCount; id >= pages {
+				return fmt.Errorf("%w: page %d reaches beyond the file", ErrDamaged, page.ID)
+			}
+		}
+	}
+	t.pagesChecked = true
+	return nil
+}
+
+// CheckFile finds damage to a read-only file that reading its records would not. Flush finds it in any other.
+func (x *Index) CheckFile() error {
+	x.file.RLock()
+	defer x.file.RUnlock()
+	if x.tree == nil || !x.tree.db.IsReadOnly() {
+		return nil
+	}
+	return x.tree.db.View(func(tx *bbolt.Tx) error { return guarded(func() error { return x.tree.checkPages(tx) }) })
 }
 
 // writeGap applies the changes that fall between two neighbouring records that stay, and returns the rest.

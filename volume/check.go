@@ -64,7 +64,9 @@ func (v *Volume) Check(progress Progress) (report Report, err error) {
 		report.LogProblems = append(report.LogProblems, err.Error())
 	}
 
-	err = newAudit(reader, v.blockSize, &report).run()
+	if err = v.index.CheckFile(); err == nil {
+		err = newAudit(reader, v.blockSize, &report).run()
+	}
 	var bad map[index.BlockID]error
 	if err == nil {
 		bad, err = v.checkBlocks(reader, report.StoredBytes, progress)

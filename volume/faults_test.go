@@ -110,9 +110,17 @@ func (r *rig) repair() (Repaired, []blockstore.Name) {
 func TestIndexAndLogEachMendTheOther(t *testing.T) {
 	last := func(numbers []uint64) uint64 { return numbers[len(numbers)-1] }
 	for name, spoil := range map[string]func(*rig){
-		"index deleted":  func(r *rig) { require.NoError(t, os.Remove(r.store.IndexPath)) },
-		"index emptied":  func(r *rig) { require.NoError(t, os.Truncate(r.store.IndexPath, 0)) },
-		"index cut":      func(r *rig) { require.NoError(t, os.Truncate(r.store.IndexPath, 8192)) },
+		"index deleted": func(r *rig) { require.NoError(t, os.Remove(r.store.IndexPath)) },
+		"index emptied": func(r *rig) { require.NoError(t, os.Truncate(r.store.IndexPath, 0)) },
+		"index cut":     func(r *rig) { require.NoError(t, os.Truncate(r.store.IndexPath, 8192)) },
+		"index page lengths": func(r *rig) {
+			file, err := os.ReadFile(r.store.IndexPath)
+			require.NoError(t, err)
+			for page := 2 * os.Getpagesize(); page < len(file); page += os.Getpagesize() {
+				file[page+15] = 0x7F
+			}
+			require.NoError(t, os.WriteFile(r.store.IndexPath, file, 0o600))
+		},
 		"checkpoint":     func(r *rig) { r.flip(blockstore.Checkpoint, last(r.numbers(blockstore.Checkpoint)), 40) },
 		"journal, early": func(r *rig) { r.flip(blockstore.Journal, last(r.numbers(blockstore.Journal)), 40) },
 		"journal, last":  func(r *rig) { r.flip(blockstore.Journal, last(r.numbers(blockstore.Journal)), -1) },

@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -43,8 +44,7 @@ func (v *Volume) resumeIndex() (logIsBehind bool, err error) {
 	}
 	journaled, err := v.replay()
 	if err == nil {
-		// A mount that cannot even read these is better off with a new index.
-		err = new(ledger).load(v.index)
+		err = readEssentials(v.index)
 	}
 	if err != nil {
 		err = errors.Join(err, v.index.Close())
@@ -53,6 +53,16 @@ func (v *Volume) resumeIndex() (logIsBehind bool, err error) {
 	}
 	commit, _ := v.index.Progress()
 	return journaled < commit && !slices.Contains(v.log.Checkpoints(), commit), nil
+}
+
+// readEssentials reads what mounting needs. If that fails, a new index is the only way on.
+func readEssentials(x *index.Index) error {
+	_, _, rootErr := x.Inode(Root)
+	_, _, aclErr := x.Xattr(Root, accessACL)
+	return cmp.Or(rootErr, aclErr, new(ledger).load(x), x.Orphans(func(ino Ino) error {
+		_, _, err := x.Inode(ino)
+		return err
+	}))
 }
 
 // replay applies the journal to the index, and returns the journal's last commit.

@@ -228,7 +228,9 @@ func (v *Volume) closeFiles() error {
 }
 
 func (v *Volume) report(doing string, err error) {
-	if err != nil {
+	if errors.Is(err, index.ErrDamaged) {
+		v.options.Log.Error(doing+" failed; unmount, and run gpufs fsck --repair", "error", err)
+	} else if err != nil {
 		v.options.Log.Warn(doing+" failed", "error", err)
 	}
 }
