@@ -18,11 +18,13 @@ type Codec uint8
 
 // The codecs.
 const (
-	None Codec = iota // the plain bytes
-	LZ4               // an LZ4 block, without a frame
+	None    Codec = iota // the plain bytes
+	LZ4                  // an LZ4 block, without a frame
+	Zstd                 // a Zstandard frame (RFC 8878)
+	Deflate              // a raw DEFLATE stream (RFC 1951)
 )
 
-var names = []string{None: "none", LZ4: "lz4"}
+var names = []string{None: "none", LZ4: "lz4", Zstd: "zstd", Deflate: "deflate"}
 
 func (c Codec) String() string {
 	if int(c) < len(names) {
@@ -43,7 +45,7 @@ func Parse(name string) (Codec, error) {
 // Levels trade speed for ratio.
 const (
 	MinLevel     = 1
-	DefaultLevel = 2
+	DefaultLevel = 3
 	MaxLevel     = 9
 )
 
@@ -51,7 +53,12 @@ const (
 type Setting struct {
 	Codec Codec
 	Level int
+	// Filter lets Zstd and Deflate split arrays of numbers into byte planes, where that is smaller.
+	Filter bool
 }
+
+// Default is the setting of a mount that is given none.
+func Default() Setting { return Setting{Codec: Zstd, Level: DefaultLevel, Filter: true} }
 
 // Check returns an error that names what is out of range.
 func (s Setting) Check() error {
@@ -69,5 +76,12 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 // Checksum is the CRC-32C that blocks carry.
 func Checksum(data []byte) uint32 { return crc32.Checksum(data, castagnoli) }
 
-// ErrDamaged is the Err of a block whose stored bytes do not give its plain ones.
+// ErrDamaged is wrapped by the Err of a block whose stored bytes do not give its plain ones.
 var ErrDamaged = errors.New("damaged block")
+
+// The ways in which a block is damaged.
+var (
+	ErrStoredSum = fmt.Errorf("%w: its stored bytes fail their checksum", ErrDamaged)
+	ErrStream    = fmt.Errorf("%w: it does not decode to its length", ErrDamaged)
+	ErrPlainSum  = fmt.Errorf("%w: its plain bytes fail their checksum", ErrDamaged)
+)

@@ -1,13 +1,12 @@
 package codec
 
 import (
+	"cmp"
 	"fmt"
 	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"github.com/pierrec/lz4/v4"
 )
 
 // CPU is the Engine that needs no GPU. It spreads a batch over all cores. The zero value is ready for use.
@@ -34,13 +33,29 @@ func (CPU) Decompress(blocks []Block) error {
 	return nil
 }
 
+// workspaces hold two blocks each.
+var workspaces = sync.Pool{New: func() any { return new([2][MaxBlockSize]byte) }}
+
 func compress(b *Block, setting Setting) {
 	if setting.Codec == None || len(b.Plain) == 0 {
 		b.KeepPlain()
 		return
 	}
-	room := slices.Grow(b.Stored[:0], len(b.Plain))[:len(b.Plain)-1]
-	size := compressLZ4(b.Plain, room, setting.Level)
+	encode := formats[setting.Codec].encode
+	room := slices.Grow(b.Stored[:0], len(b.Plain))[:len(b.Plain)]
+	size := encode(room[:len(room)-1], setting.Level, b.Plain)
+	b.Filter = NoFilter
+
+	if setting.Filter && setting.Codec != LZ4 {
+		if filter, estimate := survey(b.Plain); filter != NoFilter && (size == 0 || estimate < size) {
+			work, _ := workspaces.Get().(*[2][MaxBlockSize]byte)
+			smaller := work[1][:cmp.Or(size, len(room))-1]
+			if split := encode(smaller, setting.Level, filter.split(work[0][:], b.Plain)...); split > 0 {
+				size, b.Filter = copy(room, smaller[:split]), filter
+			}
+			workspaces.Put(work)
+		}
+	}
 	if size == 0 {
 		b.KeepPlain()
 		return
@@ -49,44 +64,31 @@ func compress(b *Block, setting Setting) {
 	b.StoredSum = Checksum(b.Stored)
 }
 
-// compressLZ4 returns zero if the result does not fit, which is the library's only failure.
-func compressLZ4(plain, room []byte, level int) int {
-	var size int
-	var err error
-	if level <= DefaultLevel {
-		size, err = lz4.CompressBlock(plain, room, nil)
-	} else {
-		size, err = lz4.CompressBlockHC(plain, room, 1<<(level-DefaultLevel), nil, nil)
-	}
-	if err != nil {
-		return 0
-	}
-	return size
-}
-
 func decompress(b *Block) error {
 	if Checksum(b.Stored) != b.StoredSum {
-		return fmt.Errorf("%w: its stored bytes fail their checksum", ErrDamaged)
+		return ErrStoredSum
 	}
-	size := len(b.Stored)
-	var err error
-	switch b.Codec {
-	case None:
-		copy(b.Plain, b.Stored)
-	case LZ4:
-		size, err = lz4.UncompressBlock(b.Stored, b.Plain)
-	default:
-		return fmt.Errorf("%w: unknown %v", ErrDamaged, b.Codec)
+	if int(b.Codec) >= len(formats) || !b.Filter.Known() {
+		return fmt.Errorf("%w: unknown %v or filter %d", ErrDamaged, b.Codec, b.Filter)
 	}
-	if err != nil || size != len(b.Plain) {
-		return fmt.Errorf("%w: it does not decode as %v to %d bytes", ErrDamaged, b.Codec, len(b.Plain))
+	decoded := b.Plain
+	if b.Filter != NoFilter {
+		work, _ := workspaces.Get().(*[2][MaxBlockSize]byte)
+		defer workspaces.Put(work)
+		decoded = work[0][:len(b.Plain)]
+	}
+	if !formats[b.Codec].decode(slices.Clip(decoded), b.Stored) {
+		return ErrStream
 	}
 	plainSum := b.StoredSum
-	if b.Codec != None {
+	if b.Filter != NoFilter {
+		b.Filter.join(b.Plain, decoded)
+	}
+	if b.Codec != None || b.Filter != NoFilter {
 		plainSum = Checksum(b.Plain)
 	}
 	if plainSum != b.PlainSum {
-		return fmt.Errorf("%w: its plain bytes fail their checksum", ErrDamaged)
+		return ErrPlainSum
 	}
 	return nil
 }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpufs/gpufs/internal/peers"
 	"github.com/gpufs/gpufs/internal/sample"
 )
 
@@ -23,45 +22,56 @@ func compressed(t *testing.T, setting Setting, inputs ...[]byte) []Block {
 	return blocks
 }
 
-func TestRoundTripAndLibLZ4Agrees(t *testing.T) {
-	reference, err := peers.LoadLibLZ4()
-	require.NoError(t, err)
+func TestRoundTrip(t *testing.T) {
 	var inputs [][]byte
-	for _, kind := range sample.Kinds {
-		for size := range 301 {
-			inputs = append(inputs, kind.Make(1, size))
-		}
-		inputs = append(inputs, kind.Make(1, MaxBlockSize))
+	for size := range 301 {
+		inputs = append(inputs, sample.Kinds[size%len(sample.Kinds)].Make(1, size))
 	}
-	for _, setting := range []Setting{{None, DefaultLevel}, {LZ4, DefaultLevel}, {LZ4, MaxLevel}} {
-		blocks := compressed(t, setting, inputs...)
-		require.NoError(t, CPU{}.Decompress(blocks))
-		for i, b := range blocks {
-			require.NoError(t, b.Err)
-			require.True(t, bytes.Equal(inputs[i], b.Plain), "%v, block %d", setting, i)
-			require.LessOrEqual(t, len(b.Stored), len(b.Plain))
-			if b.Codec == LZ4 {
-				clear(b.Plain)
-				require.True(t, reference.Decompress(b.Plain, b.Stored), "%v, block %d", setting, i)
-				require.Equal(t, inputs[i], b.Plain)
+	for _, kind := range sample.Kinds {
+		inputs = append(inputs, kind.Make(1, 5003), kind.Make(1, MaxBlockSize))
+	}
+	for c := range Codec(len(names)) {
+		for level := MinLevel; level <= MaxLevel; level++ {
+			blocks := compressed(t, Setting{c, level, true}, inputs...)
+			require.NoError(t, CPU{}.Decompress(blocks))
+			for i, b := range blocks {
+				require.NoError(t, b.Err)
+				require.True(t, bytes.Equal(inputs[i], b.Plain), "%v level %d, block %d", c, level, i)
+				require.LessOrEqual(t, len(b.Stored), len(b.Plain))
 			}
 		}
 	}
 }
 
+func TestFilterFindsArraysOfNumbers(t *testing.T) {
+	inputs := [][]byte{sample.BFloat16.Make(1, MaxBlockSize), sample.Float32.Make(1, MaxBlockSize), sample.Text.Make(1, MaxBlockSize)}
+	for _, c := range []Codec{Zstd, Deflate} {
+		with, without := compressed(t, Setting{c, DefaultLevel, true}, inputs...), compressed(t, Setting{c, DefaultLevel, false}, inputs...)
+		for i, want := range []Filter{TwoPlanes, FourPlanes, NoFilter} {
+			require.Equal(t, want, with[i].Filter, c)
+			require.Equal(t, NoFilter, without[i].Filter)
+			require.LessOrEqual(t, len(with[i].Stored), len(without[i].Stored))
+		}
+		t.Log(c, float64(MaxBlockSize)/float64(len(with[0].Stored)))
+	}
+	require.Equal(t, [][]byte{{0, 4}, {1, 5}, {2}, {3}}, FourPlanes.split(make([]byte, 6), []byte{0, 1, 2, 3, 4, 5}))
+}
+
 func TestOnlyWhatShrinksIsCompressed(t *testing.T) {
-	blocks := compressed(t, Setting{LZ4, DefaultLevel}, sample.Random.Make(1, 5000), sample.Text.Make(1, 5000))
+	blocks := compressed(t, Default(), sample.Random.Make(1, 5000), sample.Text.Make(1, 5000))
 	require.Equal(t, None, blocks[0].Codec)
-	require.Equal(t, LZ4, blocks[1].Codec)
+	require.Equal(t, Zstd, blocks[1].Codec)
 }
 
 func TestDamageIsReportedForItsBlockAlone(t *testing.T) {
-	good := compressed(t, Setting{LZ4, DefaultLevel}, sample.Text.Make(1, 5000))[0]
+	good := compressed(t, Default(), sample.Text.Make(1, 5000))[0]
 	for name, spoil := range map[string]func(*Block){
 		"stored byte":    func(b *Block) { b.Stored[9]++ },
 		"plain checksum": func(b *Block) { b.PlainSum++ },
 		"plain length":   func(b *Block) { b.Plain = b.Plain[1:] },
 		"unknown codec":  func(b *Block) { b.Codec = 200 },
+		"wrong filter":   func(b *Block) { b.Filter = TwoPlanes },
+		"unknown filter": func(b *Block) { b.Filter = 3 },
 		"wrong codec":    func(b *Block) { b.Codec = None },
 	} {
 		bad := good
@@ -80,6 +90,6 @@ func TestNamesAndBounds(t *testing.T) {
 	require.Equal(t, LZ4, c)
 	_, err = Parse("lzma")
 	require.ErrorContains(t, err, `unknown codec "lzma"; use one of`)
-	require.ErrorContains(t, Setting{LZ4, 0}.Check(), "level 0")
+	require.ErrorContains(t, Setting{Codec: LZ4}.Check(), "level 0")
 	require.ErrorContains(t, CPU{}.Decompress([]Block{{Plain: make([]byte, MaxBlockSize+1)}}), "65537 bytes")
 }

@@ -8,6 +8,7 @@ type Block struct {
 	PlainSum uint32 // Checksum(Plain)
 
 	Codec     Codec
+	Filter    Filter
 	Stored    []byte
 	StoredSum uint32 // Checksum(Stored)
 
@@ -17,7 +18,7 @@ type Block struct {
 
 // Engine compresses and decompresses batches. It is safe for concurrent use, and an empty batch is allowed.
 type Engine interface {
-	// Compress reads each block's Plain and PlainSum, and sets its Codec, Stored and StoredSum. It writes into
+	// Compress reads each block's Plain and PlainSum, and sets its Codec, Filter, Stored and StoredSum. It writes into
 	// Stored's capacity if that is enough. A block that does not shrink gets Codec None and Stored = Plain.
 	Compress(blocks []Block, setting Setting) error
 
@@ -38,5 +39,5 @@ func CheckSizes(blocks []Block) error {
 
 // KeepPlain makes the block's plain bytes its stored form.
 func (b *Block) KeepPlain() {
-	b.Codec, b.Stored, b.StoredSum = None, b.Plain, b.PlainSum
+	b.Codec, b.Filter, b.Stored, b.StoredSum = None, NoFilter, b.Plain, b.PlainSum
 }

@@ -31,9 +31,7 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 	var pieces [][]byte
 	for i, at := 0, 0; i < min(len(blocks), len(jobs)) && at+len(blocks[i].Plain) <= l.size.bytes; i++ {
 		b := &blocks[i]
-		jobs[i] = launch.Job{
-			PlainAt: uint32(at), PlainLength: uint32(len(b.Plain)), PlainSum: b.PlainSum, Level: uint32(setting.Level),
-		}
+		jobs[i] = launch.EncodeJob(at, len(b.Plain), b.PlainSum, setting)
 		pieces = append(pieces, b.Plain)
 		at += launch.Align(len(b.Plain))
 	}
@@ -47,10 +45,13 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 		l.compute(len(jobs), func(batch launch.Batch) {
 			encode, decode, fromSpare := batch, batch, batch
 			encode.Stored, decode.Plain, fromSpare.Scratch = l.spare, l.spare, l.spare
-			l.start(&program.LZ4Encode, encode)
-			l.start(&program.Pack, fromSpare)
-			l.start(&program.LZ4Decode, decode)
-			l.start(&program.Verify, fromSpare)
+			l.start(program.Encode[setting.Codec], encode)
+			l.start(program.Pack, fromSpare)
+			l.start(program.Decode[setting.Codec], decode)
+			if setting.Filter {
+				l.start(program.Join, decode)
+			}
+			l.start(program.Verify, fromSpare)
 		})
 		if l.wait(); l.err != nil {
 			return
@@ -70,9 +71,9 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 			b.KeepPlain()
 			continue
 		}
-		b.Codec, b.StoredSum = setting.Codec, job.StoredSum
+		b.Codec, b.Filter, b.StoredSum = setting.Codec, job.Filter, job.StoredSum^uint32(job.Filter)
 		b.Stored = append(b.Stored[:0], l.staging[job.StoredAt:][:job.StoredLength]...)
-		if codec.Checksum(b.Stored) != job.StoredSum {
+		if codec.Checksum(b.Stored) != b.StoredSum {
 			return 0, fmt.Errorf("the GPU returned wrong bytes: block %d changed on its way to the host", i)
 		}
 	}

@@ -1,8 +1,6 @@
 package gpu
 
 import (
-	"fmt"
-
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/launch"
 )
@@ -17,7 +15,7 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 	}
 	var encoded []*codec.Block
 	for i := range blocks {
-		if b := &blocks[i]; b.Codec == codec.LZ4 && len(b.Stored) <= longestStream {
+		if b := &blocks[i]; e.program.Decode[b.Codec] != nil && b.Filter.Known() && len(b.Stored) <= longestStream {
 			encoded = append(encoded, b)
 		} else if err := (codec.CPU{}).Decompress(blocks[i : i+1]); err != nil {
 			return err
@@ -28,7 +26,8 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 
 // decompress takes as many blocks as fit the lane, and returns their number.
 func (l *lane) decompress(blocks []*codec.Block) (int, error) {
-	jobs := launch.JobsIn(l.table)
+	jobs, program := launch.JobsIn(l.table), l.engine.program
+	kernels, filtered := map[*launch.Kernel]bool{}, false
 	count, plainSize, storedSize := 0, 0, 0
 	for _, b := range blocks[:min(len(blocks), len(jobs))] {
 		if plainSize+len(b.Plain) > l.size.bytes || storedSize+len(b.Stored) > l.size.bytes {
@@ -36,11 +35,12 @@ func (l *lane) decompress(blocks []*codec.Block) (int, error) {
 		}
 		jobs[count] = launch.Job{
 			PlainAt: uint32(plainSize), PlainLength: uint32(len(b.Plain)),
-			StoredAt: uint32(storedSize), StoredLength: uint32(len(b.Stored)),
+			StoredAt: uint32(storedSize), StoredLength: uint32(len(b.Stored)), Codec: b.Codec, Filter: b.Filter,
 		}
+		kernels[program.Decode[b.Codec]], filtered = true, filtered || b.Filter != codec.NoFilter
 		copy(l.staging[storedSize:], b.Stored)
 		if b.Err = nil; codec.Checksum(b.Stored) != b.StoredSum {
-			b.Err = fmt.Errorf("%w: its stored bytes fail their checksum", codec.ErrDamaged)
+			b.Err = codec.ErrStoredSum
 			jobs[count].Status = launch.Damaged
 		}
 		count, plainSize, storedSize = count+1, plainSize+launch.Align(len(b.Plain)), storedSize+launch.Align(len(b.Stored))
@@ -48,7 +48,14 @@ func (l *lane) decompress(blocks []*codec.Block) (int, error) {
 
 	err := l.run(func() {
 		l.copyUp(l.batch.Stored, l.staging[:storedSize])
-		l.compute(count, func(batch launch.Batch) { l.start(&l.engine.program.LZ4Decode, batch) })
+		l.compute(count, func(batch launch.Batch) {
+			for kernel := range kernels {
+				l.start(kernel, batch)
+			}
+			if filtered {
+				l.start(program.Join, batch)
+			}
+		})
 		l.copyDown(l.staging[:plainSize], l.batch.Plain)
 		l.wait()
 	})
@@ -62,9 +69,9 @@ func (l *lane) decompress(blocks []*codec.Block) (int, error) {
 		switch {
 		case b.Err != nil:
 		case jobs[i].Status != launch.Done:
-			b.Err = fmt.Errorf("%w: it does not decode as %v to %d bytes", codec.ErrDamaged, b.Codec, len(b.Plain))
+			b.Err = codec.ErrStream
 		case codec.Checksum(b.Plain) != b.PlainSum:
-			b.Err = fmt.Errorf("%w: its plain bytes fail their checksum", codec.ErrDamaged)
+			b.Err = codec.ErrPlainSum
 		}
 	}
 	return count, nil

@@ -2,15 +2,16 @@ package gpu
 
 import (
 	"bytes"
-	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpufs/gpufs/codec"
-	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/launch"
 	"github.com/gpufs/gpufs/internal/peers"
 	"github.com/gpufs/gpufs/internal/sample"
 )
@@ -42,210 +43,184 @@ func variedInputs(t testing.TB) [][]byte {
 	for _, k := range sample.Kinds {
 		inputs = append(inputs, k.Make(3, codec.MaxBlockSize))
 	}
-	return inputs
+	return append(inputs, corpusBlocks(t)...)
 }
 
-func requireOthersDecode(t *testing.T, blocks []codec.Block) {
+// corpusBlocks are spread over the files that GPUFS_CORPORA lists, as PATH does.
+func corpusBlocks(t testing.TB) (blocks [][]byte) {
+	for _, path := range filepath.SplitList(os.Getenv("GPUFS_CORPORA")) {
+		data, err := os.ReadFile(path)
+		require.NoError(t, err)
+		for at := 0; at < len(data); at += 16 * codec.MaxBlockSize {
+			blocks = append(blocks, data[at:min(at+codec.MaxBlockSize, len(data))])
+		}
+	}
+	return blocks
+}
+
+// requireOthersDecode has the CPU engine's library and the reference one read each block.
+func requireOthersDecode(t *testing.T, blocks []codec.Block, c codec.Codec) {
 	t.Helper()
+	lib := reference(t, c)
 	for i, b := range blocks {
 		back := []codec.Block{storedBlock(b.Codec, b.Stored, b.Plain)}
+		back[0].Filter = b.Filter
 		require.Equal(t, back[0].StoredSum, b.StoredSum, "block %d", i)
 		require.NoError(t, codec.CPU{}.Decompress(back))
 		require.NoError(t, back[0].Err, "block %d of %d bytes", i, len(b.Plain))
-		if b.Codec == codec.LZ4 {
-			clear(back[0].Plain)
-			require.Less(t, len(b.Stored), len(b.Plain))
-			require.True(t, liblz4(t).Decompress(back[0].Plain, b.Stored), "liblz4 refuses block %d", i)
-		}
 		require.True(t, bytes.Equal(b.Plain, back[0].Plain), "block %d of %d bytes", i, len(b.Plain))
+		if b.Codec != codec.None {
+			require.Less(t, len(b.Stored), len(b.Plain))
+			decoded := make([]byte, len(b.Plain))
+			require.True(t, lib.Decompress(decoded, b.Stored), "%s refuses block %d", lib.Name, i)
+			require.True(t, bytes.Equal(inPlanes(b.Plain, max(int(b.Filter), 1)), decoded), "block %d", i)
+		}
 	}
 }
 
-func storedSize(blocks []codec.Block) (size int) {
+// inPlanes is the filter as docs/format.md has it.
+func inPlanes(plain []byte, planes int) (split []byte) {
+	for plane := range planes {
+		for at := plane; at < len(plain); at += planes {
+			split = append(split, plain[at])
+		}
+	}
+	return split
+}
+
+func compressAndCheck(t *testing.T, e *Engine, setting codec.Setting, inputs ...[]byte) (blocks []codec.Block, size int) {
+	blocks = plainBlocks(inputs...)
+	require.NoError(t, e.Compress(blocks, setting))
+	requireOthersDecode(t, blocks, setting.Codec)
 	for _, b := range blocks {
 		size += len(b.Stored)
 	}
-	return size
+	return blocks, size
 }
 
-func TestLibLZ4DecodesWhatWeWrite(t *testing.T) {
-	onEachEncoder(t, func(t *testing.T, e *Engine) {
-		blocks := plainBlocks(variedInputs(t)...)
-		require.NoError(t, e.Compress(blocks, lz4))
-		requireOthersDecode(t, blocks)
+func TestOthersDecodeWhatWeWrite(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		inputs := variedInputs(t)
+		for _, level := range levelsFor(t, codec.MaxLevel, codec.DefaultLevel) {
+			setting.Level = level
+			compressAndCheck(t, e, setting, inputs...)
+		}
 	})
 }
 
-func TestRatioBeatsLibLZ4AndGrowsWithLevel(t *testing.T) {
-	onEachEncoder(t, func(t *testing.T, e *Engine) {
-		inputs := append(realBlocks(t, 3), sample.Text.Make(1, codec.MaxBlockSize))
+// levelsFor returns every level on a GPU. The host build is slow, and gets only those given.
+func levelsFor(t *testing.T, highest int, onHost ...int) (levels []int) {
+	if !strings.Contains(t.Name(), "/gpu/") && os.Getenv("GPUFS_THOROUGH") != "1" {
+		return onHost
+	}
+	for level := 1; level <= highest; level++ {
+		levels = append(levels, level)
+	}
+	return levels
+}
+
+func TestRatioKeepsUpWithTheReferenceAndGrowsWithLevel(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		inputs := append(realBlocks(t, 2), sample.Text.Make(1, 30000))
 		sizes := map[int]int{}
-		for _, level := range []int{codec.MinLevel, codec.DefaultLevel, 5, codec.MaxLevel} {
-			blocks := plainBlocks(inputs...)
-			require.NoError(t, e.Compress(blocks, codec.Setting{Codec: codec.LZ4, Level: level}))
-			requireOthersDecode(t, blocks)
-			sizes[level] = storedSize(blocks)
+		for setting.Level = codec.MinLevel; setting.Level <= codec.MaxLevel; setting.Level++ {
+			_, sizes[setting.Level] = compressAndCheck(t, e, setting, inputs...)
 		}
-		reference := 0
+		require.IsDecreasing(t, []int{sizes[codec.MinLevel], sizes[codec.DefaultLevel], sizes[codec.MaxLevel]})
+
+		theirs, level := 0, map[codec.Codec]int{codec.LZ4: 1, codec.Zstd: 3, codec.Deflate: 1}[setting.Codec]
 		for _, plain := range inputs {
-			reference += len(liblz4(t).Compress(make([]byte, peers.LZ4Bound(len(plain))), plain, 0))
+			theirs += len(reference(t, setting.Codec).Compress(make([]byte, peers.Bound(len(plain))), plain, level))
 		}
-		require.LessOrEqual(t, sizes[codec.DefaultLevel], reference)
-		require.IsDecreasing(t, []int{sizes[codec.MinLevel], sizes[codec.DefaultLevel], sizes[5], sizes[codec.MaxLevel]})
+		require.LessOrEqual(t, sizes[codec.DefaultLevel], theirs)
 	})
 }
 
 func TestLongMatchesStayWhole(t *testing.T) {
-	onEachEncoder(t, func(t *testing.T, e *Engine) {
-		blocks := plainBlocks(bytes.Repeat([]byte("a"), codec.MaxBlockSize), bytes.Repeat([]byte("abcdefg"), 9000))
-		require.NoError(t, e.Compress(blocks, lz4))
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		blocks, _ := compressAndCheck(t, e, setting, bytes.Repeat([]byte("a"), codec.MaxBlockSize), bytes.Repeat([]byte("abcdefg"), 9000))
 		for _, b := range blocks {
-			require.Less(t, len(b.Stored), 280)
+			require.Less(t, len(b.Stored), map[codec.Codec]int{codec.LZ4: 280, codec.Zstd: 40, codec.Deflate: 130}[setting.Codec])
 		}
+	})
+}
+
+// DEFLATE must cut these into pieces of which none is shorter than three bytes.
+func TestMatchesJustOverTheLongest(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		var inputs [][]byte
+		for _, length := range []int{257, 258, 259, 260, 261, 516, 517, 518, 519} {
+			half := sample.Random.Make(1, length)
+			inputs = append(inputs, slices.Concat(half, half, []byte("and an end")))
+		}
+		blocks, _ := compressAndCheck(t, e, setting, inputs...)
+		require.Equal(t, setting.Codec, blocks[0].Codec)
+	})
+}
+
+func TestEachBlockIsJudgedByItself(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		const size = codec.MaxBlockSize
+		inputs := [][]byte{
+			sample.Random.Make(1, size), sample.Text.Make(1, 9000), sample.Random.Make(1, 33),
+			sample.BFloat16.Make(1, size), sample.BFloat16.Make(2, size-1), sample.Float32.Make(1, size-2),
+		}
+		blocks, _ := compressAndCheck(t, e, setting, inputs...)
+		require.Equal(t, []codec.Codec{codec.None, setting.Codec, codec.None}, []codec.Codec{blocks[0].Codec, blocks[1].Codec, blocks[2].Codec})
+		if setting.Codec == codec.LZ4 {
+			return
+		}
+		for i, want := range []codec.Filter{1: codec.NoFilter, 3: codec.TwoPlanes, codec.TwoPlanes, codec.FourPlanes} {
+			require.Equal(t, want, blocks[i].Filter, "block %d", i)
+		}
+		require.Less(t, len(blocks[3].Stored), size*100/145)
+
+		setting.Filter = false
+		blocks, _ = compressAndCheck(t, e, setting, inputs[3])
+		require.Equal(t, codec.NoFilter, blocks[0].Filter)
+	})
+}
+
+func TestStreamsOfTheLibraryAreStandard(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		inputs, sizes := [][]byte{sample.Text.Make(1, 3000)}, []int{3000}
+		for _, size := range []int{0, 14, 15, 270, codec.MaxBlockSize} {
+			inputs, sizes = append(inputs, sample.Random.Make(1, size)), append(sizes, size)
+		}
+		streams, err := e.Encode(setting.Codec, setting.Level, inputs)
+		require.NoError(t, err)
+		for i, stream := range streams {
+			decoded := make([]byte, sizes[i])
+			require.True(t, reference(t, setting.Codec).Decompress(decoded, stream), "stream %d", i)
+			require.Equal(t, inputs[i], decoded)
+		}
+
+		streams[0] = streams[0][:100]
+		outputs, err := e.Decode(setting.Codec, streams, sizes)
+		require.ErrorIs(t, err, codec.ErrDamaged)
+		require.ErrorContains(t, err, "block 0")
+		require.Equal(t, append([][]byte{nil}, inputs[1:]...), outputs)
 	})
 }
 
 // This one reaches every path of every kernel with few blocks, for compute-sanitizer's racecheck, which is slow.
 func TestShortTour(t *testing.T) {
-	onEachEncoder(t, func(t *testing.T, e *Engine) {
-		inputs := append(realBlocks(t, 1), nil, sample.Text.Make(1, 33))
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		inputs := [][]byte{realBlocks(t, 1)[0][:40000], nil, sample.Text.Make(1, 99)}
 		for _, kind := range sample.Kinds {
-			inputs = append(inputs, kind.Make(1, 5000))
+			inputs = append(inputs, kind.Make(1, 9000))
 		}
-		require.NoError(t, roundTrip(e, inputs...))
+		require.NoError(t, roundTripWith(e, setting, inputs...))
 	})
 }
 
-func TestRandomBlocksAreKeptPlain(t *testing.T) {
-	onEachEncoder(t, func(t *testing.T, e *Engine) {
-		blocks := plainBlocks(sample.Random.Make(1, codec.MaxBlockSize), sample.Text.Make(1, 9000), sample.Random.Make(1, 33))
-		require.NoError(t, e.Compress(blocks, lz4))
-		require.Equal(t, []codec.Codec{codec.None, codec.LZ4, codec.None},
-			[]codec.Codec{blocks[0].Codec, blocks[1].Codec, blocks[2].Codec})
-		requireOthersDecode(t, blocks)
-	})
-}
-
-func TestWeDecodeWhatOthersWrite(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
-		var blocks []codec.Block
-		var want [][]byte
-		for _, plain := range variedInputs(t) {
-			for _, level := range []int{0, 12} {
-				stream := liblz4(t).Compress(make([]byte, peers.LZ4Bound(len(plain))), plain, level)
-				blocks = append(blocks, storedBlock(codec.LZ4, stream, plain))
-			}
-			ours := plainBlocks(plain)
-			require.NoError(t, codec.CPU{}.Compress(ours, lz4))
-			blocks = append(blocks, storedBlock(ours[0].Codec, ours[0].Stored, plain))
-			want = append(want, plain, plain, plain)
-		}
-		require.NoError(t, start(t, opener, Options{}).Decompress(blocks))
-		for i, b := range blocks {
-			require.NoError(t, b.Err, "block %d of %d bytes", i, len(b.Plain))
-			require.True(t, bytes.Equal(want[i], b.Plain), "block %d of %d bytes", i, len(b.Plain))
-		}
-	})
-}
-
-// requireSameVerdicts checks that the GPU accepts just the streams that the CPU does, with the same bytes.
-// The checksums are made to fit, so that only the decoders can refuse.
-func requireSameVerdicts(t *testing.T, e *Engine, streams [][]byte, size int) {
-	t.Helper()
-	var blocks []codec.Block
-	var valid []bool
-	for _, stream := range streams {
-		plain, ok := decodeLZ4Simply(stream, size)
-		blocks, valid = append(blocks, storedBlock(codec.LZ4, stream, plain)), append(valid, ok)
-	}
-	require.NoError(t, e.Decompress(blocks))
-	for i, b := range blocks {
-		if valid[i] {
-			require.NoError(t, b.Err, "stream %d", i)
-		} else {
-			require.ErrorContains(t, b.Err, "does not decode", "stream %d", i)
-		}
-	}
-}
-
-// decodeLZ4Simply follows the format to the letter, but for the rules that keep matches from the end, which
-// bind only encoders. liblz4 is no judge here: it accepts an offset of zero.
-func decodeLZ4Simply(stream []byte, size int) (plain []byte, ok bool) {
-	in := bytes.NewReader(stream)
-	next := func() int {
-		b, err := in.ReadByte()
-		ok = ok && err == nil
-		return int(b)
-	}
-	extend := func(length int) int {
-		for more := length == 15; more; {
-			b := next()
-			length, more = length+b, b == 255
-		}
-		return length
-	}
-	for ok = true; ok && len(plain) <= size; {
-		token := next()
-		for range extend(token >> 4) {
-			plain = append(plain, byte(next()))
-		}
-		if in.Len() == 0 {
-			break
-		}
-		offset := next() | next()<<8
-		length := extend(token&15) + 4
-		for ok = ok && offset > 0 && offset <= len(plain); ok && length > 0; length-- {
-			plain = append(plain, plain[len(plain)-offset])
-		}
-	}
-	if !ok || len(plain) != size {
-		return make([]byte, size), false
-	}
-	return plain, true
-}
-
-func TestDamagedStreamsFailAlone(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
-		e, r := start(t, opener, Options{}), rand.New(rand.NewPCG(1, 1))
-		for i, kind := range sample.Kinds {
-			size := []int{300, 5000, codec.MaxBlockSize}[i%3]
-			good := liblz4(t).Compress(make([]byte, peers.LZ4Bound(size)), kind.Make(4, size), 0)
-			streams := [][]byte{good, nil, good[:len(good)-1], append(slices.Clone(good), 0), sample.Random.Make(5, size)}
-			for range 20 {
-				bad := slices.Clone(good)
-				bad[r.IntN(len(bad))] = []byte{0, 0xFF, 0x0F, 0xF0, byte(r.Uint32())}[r.IntN(5)]
-				streams = append(streams, bad, good[:r.IntN(len(good))])
-			}
-			requireSameVerdicts(t, e, append(streams, good), size)
-		}
-		requireSameVerdicts(t, e, [][]byte{
-			bytes.Repeat([]byte{0xFF}, longestStream),
-			make([]byte, longestStream),
-			append([]byte{0x10, 'a', 1, 0}, bytes.Repeat([]byte{0x0F, 1, 0, 255, 255, 0}, 20000)...),
-			// The most sequences that a block can have, each depending on the one before.
-			slices.Concat([]byte{0x40, 1, 2, 3, 4, 3, 0}, bytes.Repeat([]byte{0, 3, 0}, codec.MaxBlockSize/4-2), []byte{0}),
-		}, codec.MaxBlockSize)
-	})
-}
-
-func FuzzLZ4Decoder(f *testing.F) {
+func FuzzEncoders(f *testing.F) {
 	e := start(f, hostDevice(f), Options{})
-	for _, kind := range sample.Kinds {
-		f.Add(liblz4(f).Compress(make([]byte, peers.LZ4Bound(700)), kind.Make(1, 700), 0), uint16(699))
+	for i, kind := range sample.Kinds {
+		f.Add(kind.Make(1, 1100), uint8(i))
 	}
-	f.Fuzz(func(t *testing.T, stream []byte, last uint16) {
-		requireSameVerdicts(t, e, [][]byte{stream[:min(len(stream), longestStream)]}, int(last)+1)
-	})
-}
-
-func FuzzLZ4Encoder(f *testing.F) {
-	e := start(f, hostDevice(f), Options{})
-	for _, kind := range sample.Kinds {
-		f.Add(kind.Make(1, 700), uint8(1))
-	}
-	f.Fuzz(func(t *testing.T, plain []byte, level uint8) {
-		blocks := plainBlocks(plain[:min(len(plain), codec.MaxBlockSize)])
-		require.NoError(t, e.Compress(blocks, codec.Setting{Codec: codec.LZ4, Level: 1 + int(level)%codec.MaxLevel}))
-		requireOthersDecode(t, blocks)
+	f.Fuzz(func(t *testing.T, plain []byte, choice uint8) {
+		setting := codec.Setting{Codec: launch.Codecs[choice%3], Level: 1 + int(choice/3)%codec.MaxLevel, Filter: true}
+		compressAndCheck(t, e, setting, plain[:min(len(plain), codec.MaxBlockSize)])
 	})
 }

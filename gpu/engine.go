@@ -1,4 +1,7 @@
-// Package gpu compresses and decompresses batches of blocks on an NVIDIA GPU. Its Engine is a codec.Engine.
+// Package gpu compresses and decompresses batches of blocks on an NVIDIA GPU. It writes and reads standard LZ4
+// blocks, Zstandard frames and raw DEFLATE streams. Encode and Decode work on plain byte slices; Compress and
+// Decompress, which make an Engine a codec.Engine, add checksums and the filter, and allocate nothing. Batches of
+// about 32 MiB fill a large GPU.
 //
 // An Engine has a few lanes, each a stream with its own buffers and events, made once. A call takes a free lane
 // for as much of its batch as fits, so concurrent calls overlap their copies with each other's kernels.

@@ -19,8 +19,12 @@ import (
 )
 
 func roundTrip(e *Engine, inputs ...[]byte) error {
+	return roundTripWith(e, codec.Default(), inputs...)
+}
+
+func roundTripWith(e *Engine, setting codec.Setting, inputs ...[]byte) error {
 	blocks := plainBlocks(inputs...)
-	if err := e.Compress(blocks, lz4); err != nil {
+	if err := e.Compress(blocks, setting); err != nil {
 		return err
 	}
 	for i := range blocks {
@@ -83,7 +87,7 @@ func (c tally) NewEvent() (cuda.Event, error) {
 
 func TestSteadyStateMakesNothing(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
-		const memory = 20 << 20
+		const memory = 32 << 20
 		var made, deviceBytes atomic.Int64
 		e := start(t, wrapped(opener, func(c cuda.Context) cuda.Context { return tally{c, &made, &deviceBytes} }),
 			Options{Memory: memory})
@@ -112,7 +116,7 @@ func TestSteadyStateMakesNothing(t *testing.T) {
 
 func TestBatchLargerThanALane(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
-		e := start(t, opener, Options{Memory: 16 << 20})
+		e := start(t, opener, Options{Memory: 20 << 20})
 		var inputs [][]byte
 		for seed := range e.lanes[0].size.bytes/codec.MaxBlockSize + 2 {
 			inputs = append(inputs, sample.Text.Make(uint64(seed), codec.MaxBlockSize-seed))
@@ -204,6 +208,7 @@ func TestFaultsNeverPassAsResults(t *testing.T) {
 		"all zeros":              {faulty{down: func(data []byte) { clear(data) }}, "wrong size"},
 		"grown block":            {faulty{down: inJob(func(j *launch.Job) { j.StoredLength = 65794 })}, "wrong size"},
 		"shortened block":        {faulty{down: inJob(func(j *launch.Job) { j.StoredLength-- })}, "changed on its way"},
+		"wrong filter":           {faulty{down: inJob(func(j *launch.Job) { j.Filter = codec.TwoPlanes })}, "changed on its way"},
 		"wild offset":            {faulty{down: inJob(func(j *launch.Job) { j.StoredAt = 1 << 31 })}, "wrong size"},
 		"driver error":           {faulty{wait: func() error { return errors.New("launch failure") }}, "launch failure"},
 	} {
@@ -211,7 +216,7 @@ func TestFaultsNeverPassAsResults(t *testing.T) {
 			e, device := startFaulty(t)
 			device.up, device.down, device.wait = c.fault.up, c.fault.down, c.fault.wait
 			plain := sample.Text.Make(1, 3000)
-			require.ErrorContains(t, e.Compress(plainBlocks(plain), lz4), c.want)
+			require.ErrorContains(t, e.Compress(plainBlocks(plain), codec.Default()), c.want)
 			require.Equal(t, sample.Text.Make(1, 3000), plain)
 
 			device.up, device.down, device.wait = nil, nil, nil
@@ -222,7 +227,7 @@ func TestFaultsNeverPassAsResults(t *testing.T) {
 	t.Run("wrong decoded bytes", func(t *testing.T) {
 		e, device := startFaulty(t)
 		blocks := plainBlocks(sample.Text.Make(1, 3000))
-		require.NoError(t, e.Compress(blocks, lz4))
+		require.NoError(t, e.Compress(blocks, codec.Default()))
 		device.down = flipPayload
 		require.NoError(t, e.Decompress(blocks))
 		require.ErrorIs(t, blocks[0].Err, codec.ErrDamaged)

@@ -12,6 +12,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/cuda/hostgpu"
+	"github.com/gpufs/gpufs/internal/launch"
 	"github.com/gpufs/gpufs/internal/peers"
 )
 
@@ -20,7 +21,6 @@ import (
 var (
 	buildDir  string
 	hostBuild = sync.OnceValues(func() (cuda.Opener, error) { return hostgpu.Build(buildDir) })
-	lz4       = codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel}
 )
 
 func TestMain(m *testing.M) {
@@ -73,18 +73,19 @@ func wrapped(opener cuda.Opener, wrap func(cuda.Context) cuda.Context) cuda.Open
 	}
 }
 
-// onEachEncoder runs the test with the card's own choice of kernels, and with those for small cards.
-func onEachEncoder(t *testing.T, test func(*testing.T, *Engine)) {
+// onEachEncoder runs the test for each codec, with the card's own choice of kernels, and with those for small cards.
+func onEachEncoder(t *testing.T, test func(*testing.T, *Engine, codec.Setting)) {
 	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
 		t.Run("own", func(t *testing.T) {
 			t.Parallel()
-			test(t, start(t, opener, Options{}))
+			e := start(t, opener, Options{})
+			withEachCodec(t, func(t *testing.T, setting codec.Setting) { test(t, e, setting) })
 		})
 		t.Run("64KiB", func(t *testing.T) {
 			t.Parallel()
 			e := start(t, wrapped(opener, cuda.AsSmallCard), Options{})
-			require.Equal(t, "lz4_encode_narrow", e.program.LZ4Encode.Name)
-			test(t, e)
+			require.Equal(t, "zstd_encode_narrow", e.program.Encode[codec.Zstd].Name)
+			withEachCodec(t, func(t *testing.T, setting codec.Setting) { test(t, e, setting) })
 		})
 	})
 }
@@ -101,10 +102,16 @@ func start(t testing.TB, opener cuda.Opener, options Options) *Engine {
 	return e
 }
 
-func liblz4(t testing.TB) *peers.LibLZ4 {
-	lib, err := peers.LoadLibLZ4()
+func reference(t testing.TB, c codec.Codec) *peers.Library {
+	lib, err := peers.LoadLibrary(c)
 	require.NoError(t, err)
 	return lib
+}
+
+func withEachCodec(t *testing.T, test func(*testing.T, codec.Setting)) {
+	for _, c := range launch.Codecs {
+		t.Run(c.String(), func(t *testing.T) { test(t, codec.Setting{Codec: c, Level: codec.DefaultLevel, Filter: true}) })
+	}
 }
 
 func plainBlocks(inputs ...[]byte) []codec.Block {

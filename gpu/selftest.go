@@ -5,6 +5,7 @@ import (
 	"strconv"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/launch"
 )
 
 // selfTest has the CPU decode a block from the GPU, so that a card or compiler that is wrong in the same way
@@ -14,13 +15,15 @@ func (e *Engine) selfTest() error {
 	for i := 0; len(plain) < 5000; i++ {
 		plain = append(strconv.AppendInt(plain, int64(i*i), 10), " is a square\n"...)
 	}
-	blocks := []codec.Block{{Plain: plain, PlainSum: codec.Checksum(plain)}}
-	if err := e.Compress(blocks, codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel}); err != nil {
-		return fmt.Errorf("the self-test failed: %w", err)
-	}
-	blocks[0].Plain = make([]byte, len(plain))
-	if err := (codec.CPU{}).Decompress(blocks); err != nil || blocks[0].Err != nil || blocks[0].Codec == codec.None {
-		return fmt.Errorf("the self-test failed: %s did not compress a block rightly", e.Name())
+	for _, c := range launch.Codecs {
+		blocks := []codec.Block{{Plain: plain, PlainSum: codec.Checksum(plain)}}
+		if err := e.Compress(blocks, codec.Setting{Codec: c, Level: codec.DefaultLevel}); err != nil {
+			return fmt.Errorf("the self-test failed: %w", err)
+		}
+		blocks[0].Plain = make([]byte, len(plain))
+		if err := (codec.CPU{}).Decompress(blocks); err != nil || blocks[0].Err != nil || blocks[0].Codec != c {
+			return fmt.Errorf("the self-test failed: %s did not compress a block rightly with %v", e.Name(), c)
+		}
 	}
 	return nil
 }

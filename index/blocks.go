@@ -14,6 +14,7 @@ type Block struct {
 	PlainSize           uint32
 	StoredSum, PlainSum uint32
 	Codec               codec.Codec
+	Filter              codec.Filter
 	// References counts the places in maps that name the block. It is zero for a block that does not exist.
 	References uint64
 }
@@ -31,9 +32,6 @@ const (
 	entryRecounted             // references follow
 	entryFlags     = 1<<iota - 1
 )
-
-// noFilter is the only filter there is: the payload decodes to the plain bytes themselves.
-const noFilter = 0
 
 func (p *blockPage) encode() []byte {
 	var present uint64
@@ -60,9 +58,9 @@ func (p *blockPage) encode() []byte {
 			w[flagsAt] |= entryResized
 			w = w.uint(uint64(b.PlainSize))
 		}
-		if b.Codec != last.Codec {
+		if b.Codec != last.Codec || b.Filter != last.Filter {
 			w[flagsAt] |= entryRecoded
-			w = w.uint(uint64(b.Codec)).uint(noFilter)
+			w = w.uint(uint64(b.Codec)).uint(uint64(b.Filter))
 		}
 		if b.References != last.References {
 			w[flagsAt] |= entryRecounted
@@ -90,8 +88,7 @@ func (p *blockPage) decode(c change) error {
 			b.PlainSize = uint32(r.upTo(codec.MaxBlockSize))
 		}
 		if flags&entryRecoded != 0 {
-			b.Codec = codec.Codec(r.upTo(255))
-			r.require(r.uint() == noFilter)
+			b.Codec, b.Filter = codec.Codec(r.upTo(255)), codec.Filter(r.upTo(255))
 		}
 		if flags&entryRecounted != 0 {
 			b.References = r.uint()

@@ -142,7 +142,8 @@ func (v *Volume) load(loads []load) {
 	for i, b := range stored {
 		if errs[i] == nil {
 			jobs = append(jobs, codec.Block{
-				Codec: b.Codec, Stored: payloads[i], StoredSum: b.StoredSum, Plain: loads[i].entry.data, PlainSum: b.PlainSum,
+				Codec: b.Codec, Filter: b.Filter, Stored: payloads[i], StoredSum: b.StoredSum,
+				Plain: loads[i].entry.data, PlainSum: b.PlainSum,
 			})
 		}
 	}

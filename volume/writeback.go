@@ -219,7 +219,7 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 
 func storedBlock(job *codec.Block, place blockstore.Place) index.Block {
 	return index.Block{
-		Segment: place.Segment, Offset: place.Offset, Codec: job.Codec, References: 1,
+		Segment: place.Segment, Offset: place.Offset, Codec: job.Codec, Filter: job.Filter, References: 1,
 		StoredSize: uint32(len(job.Stored)), StoredSum: job.StoredSum,
 		PlainSize: uint32(len(job.Plain)), PlainSum: job.PlainSum,
 	}

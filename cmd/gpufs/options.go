@@ -21,8 +21,9 @@ import (
 const optionsHelp = `Options:
   engine=auto|gpu|cpu     where to compress; gpu refuses to mount without one (auto)
   device=N                which GPU (0)
-  codec=lz4|none          how to store new blocks (lz4)
-  level=1..9              higher is smaller and slower (2)
+  codec=zstd|lz4|deflate|none   how to store new blocks (zstd)
+  level=1..9              higher is smaller and slower (3)
+  filter=auto|none        split arrays of numbers into byte planes (auto)
   block_size=4K..64K      of a new store (64K)
   memory=SIZE             for buffers and cache (1G)
   gpu_memory=SIZE         on the GPU, besides the driver's context (512M)
@@ -42,7 +43,7 @@ type mountOptions struct {
 
 func defaultOptions() mountOptions {
 	return mountOptions{
-		engine: "auto", setting: codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel},
+		engine: "auto", setting: codec.Default(),
 		memory: volume.DefaultMemory, gpuMemory: gpu.DefaultMemory, io: fs.IOAuto, allowOther: os.Geteuid() == 0,
 	}
 }
@@ -61,6 +62,10 @@ var valueOptions = map[string]func(o *mountOptions, value string) error{
 	"codec": func(o *mountOptions, value string) (err error) {
 		o.setting.Codec, err = codec.Parse(value)
 		return err
+	},
+	"filter": func(o *mountOptions, value string) error {
+		o.setting.Filter = value == "auto"
+		return choose(&value, value, "auto", "none")
 	},
 	"block_size": func(o *mountOptions, value string) error {
 		return cmp.Or(parseSize(&o.blockSize, value, 0), blockstore.CheckBlockSize(o.blockSize))

@@ -28,7 +28,7 @@ func TestLaterOptionsWin(t *testing.T) {
 	options, err := parseOptions([]string{"ro,nosuid,codec=NONE,", "_netdev,x-systemd.automount,rw,level=3"})
 	require.NoError(t, err)
 	require.EqualValues(t, syscall.MS_NOSUID, options.flags)
-	require.Equal(t, codec.Setting{Codec: codec.None, Level: 3}, options.setting)
+	require.Equal(t, codec.Setting{Codec: codec.None, Level: 3, Filter: true}, options.setting)
 }
 
 func TestNamesCannotSteerATerminal(t *testing.T) {

@@ -54,7 +54,7 @@ func (t target) withFolder(writable bool, use func(*blockstore.Folder, volume.Op
 	memory, err := volume.NewMemory(256 << 20)
 	if err == nil {
 		err = use(folder, volume.Options{
-			Engine: codec.CPU{}, Setting: defaultOptions().setting, Memory: memory,
+			Engine: codec.CPU{}, Setting: codec.Default(), Memory: memory,
 			Log: slog.New(slog.DiscardHandler), ReadOnly: !writable,
 		})
 	}

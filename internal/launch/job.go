@@ -3,6 +3,7 @@ package launch
 import (
 	"unsafe"
 
+	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 )
 
@@ -35,7 +36,10 @@ type Job struct {
 	StoredAt, StoredLength uint32
 	PlainSum, StoredSum    uint32
 	Status                 Status
-	Level                  uint32
+	Codec                  codec.Codec
+	Level                  uint8
+	MaySplit               uint8 // 1 if the encoder may choose a filter
+	Filter                 codec.Filter
 }
 
 // JobSize is the size of a Job in bytes.
@@ -54,4 +58,13 @@ type Batch struct {
 	Scratch       cuda.Pointer
 	ScratchBytes  int          // bounds the number of thread blocks of an encoder or decoder
 	Ticket        cuda.Pointer // four bytes, zero before the first launch; kernels leave them so
+}
+
+// EncodeJob is the job for compressing a block.
+func EncodeJob(at, length int, sum uint32, setting codec.Setting) Job {
+	job := Job{PlainAt: uint32(at), PlainLength: uint32(length), PlainSum: sum, Codec: setting.Codec, Level: uint8(setting.Level)}
+	if setting.Filter {
+		job.MaySplit = 1
+	}
+	return job
 }

@@ -6,11 +6,20 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 )
 
 // The entry points, in the order of kernels/cuda/kernels.cu.
-var entryPoints = [...]string{"lz4_encode_wide", "lz4_encode_narrow", "lz4_decode", "pack", "verify"}
+var entryPoints = [...]string{
+	"lz4_encode_wide", "lz4_encode_narrow", "lz4_decode",
+	"zstd_encode_wide", "zstd_encode_narrow", "zstd_decode",
+	"deflate_encode_wide", "deflate_encode_narrow", "deflate_decode",
+	"join", "pack", "verify",
+}
+
+// Codecs are those that have kernels.
+var Codecs = []codec.Codec{codec.LZ4, codec.Zstd, codec.Deflate}
 
 // needs is what the kernel named describe reports for each of them.
 type needs struct {
@@ -28,7 +37,9 @@ type Kernel struct {
 
 // Program holds the kernels that suit a card.
 type Program struct {
-	LZ4Encode, LZ4Decode, Pack, Verify Kernel
+	Encode, Decode map[codec.Codec]*Kernel
+	// Join undoes the filter of decoded blocks.
+	Join, Pack, Verify *Kernel
 }
 
 // Load picks and sizes the kernels. Those that need more shared memory than the card has give way to their
@@ -38,22 +49,24 @@ func Load(context cuda.Context) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	pick := func(choices ...string) Kernel {
+	pick := func(choices ...string) *Kernel {
 		for _, name := range choices {
 			if err == nil && int(described[name].SharedBytes) <= context.Card().SharedMemory {
 				var kernel Kernel
 				kernel, err = load(context, name, described[name])
-				return kernel
+				return &kernel
 			}
 		}
 		err = cmp.Or(err, fmt.Errorf("%s has too little shared memory for %s", context.Card().Name, choices[0]))
-		return Kernel{}
+		return nil
 	}
 	program := &Program{
-		LZ4Encode: pick("lz4_encode_wide", "lz4_encode_narrow"),
-		LZ4Decode: pick("lz4_decode"),
-		Pack:      pick("pack"),
-		Verify:    pick("verify"),
+		Encode: map[codec.Codec]*Kernel{}, Decode: map[codec.Codec]*Kernel{},
+		Join: pick("join"), Pack: pick("pack"), Verify: pick("verify"),
+	}
+	for _, c := range Codecs {
+		program.Encode[c] = pick(c.String()+"_encode_wide", c.String()+"_encode_narrow")
+		program.Decode[c] = pick(c.String() + "_decode")
 	}
 	return program, err
 }
@@ -108,8 +121,11 @@ func load(context cuda.Context, name string, n needs) (Kernel, error) {
 }
 
 // Scratch returns how much scratch memory the encoders and decoders need to work on that many jobs at once.
-func (p *Program) Scratch(jobs int) int {
-	return max(p.LZ4Encode.scratch(jobs), p.LZ4Decode.scratch(jobs))
+func (p *Program) Scratch(jobs int) (bytes int) {
+	for _, c := range Codecs {
+		bytes = max(bytes, p.Encode[c].scratch(jobs), p.Decode[c].scratch(jobs))
+	}
+	return bytes
 }
 
 func (k *Kernel) scratch(jobs int) int { return min(jobs, k.shape.Blocks) * k.scratchBytes }

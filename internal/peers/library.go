@@ -4,24 +4,31 @@ package peers
 
 import (
 	"fmt"
-	"sync"
+	"runtime"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
+
+	"github.com/gpufs/gpufs/codec"
 )
 
-// LibLZ4 is the reference implementation of LZ4.
-type LibLZ4 struct {
-	compress, compressHC, decompress uintptr
+// Library is the reference implementation of a codec. It is safe for concurrent use.
+type Library struct {
+	Name     string
+	MaxLevel int
+	// Compress returns the start of room, which holds Bound bytes. Levels count from 1.
+	Compress func(room, plain []byte, level int) []byte
+	// Decompress returns whether the stream is valid and fills plain exactly.
+	Decompress func(plain, stream []byte) bool
 }
 
-// LoadLibLZ4 loads the system's liblz4.
-var LoadLibLZ4 = sync.OnceValues(func() (*LibLZ4, error) {
-	l := new(LibLZ4)
-	return l, load("liblz4.so.1", map[string]*uintptr{
-		"LZ4_compress_default": &l.compress, "LZ4_compress_HC": &l.compressHC, "LZ4_decompress_safe": &l.decompress,
-	})
-})
+// Bound is more than any library makes of so many bytes.
+func Bound(size int) int { return size + size/64 + 128 }
+
+// LoadLibrary loads the system's liblz4, libzstd or zlib.
+func LoadLibrary(c codec.Codec) (*Library, error) {
+	return map[codec.Codec]func() (*Library, error){codec.LZ4: liblz4, codec.Zstd: libzstd, codec.Deflate: zlib}[c]()
+}
 
 func load(library string, symbols map[string]*uintptr) error {
 	handle, err := purego.Dlopen(library, purego.RTLD_NOW)
@@ -36,26 +43,113 @@ func load(library string, symbols map[string]*uintptr) error {
 	return nil
 }
 
-// transform calls a function of the form f(from, to, len(from), len(to), level) that returns an int.
-func transform(function uintptr, to, from []byte, level int) int {
-	size, _, _ := purego.SyscallN(function, uintptr(unsafe.Pointer(unsafe.SliceData(from))),
-		uintptr(unsafe.Pointer(unsafe.SliceData(to))), uintptr(len(from)), uintptr(len(to)), uintptr(level))
-	return int(int32(size))
-}
-
-// LZ4Bound is the longest that the LZ4 block of so many bytes can be.
-func LZ4Bound(size int) int { return size + size/255 + 16 }
-
-// Compress returns the start of room, which holds LZ4Bound bytes. Level 0 is the fast compressor, and others
-// are those of the high-compression one.
-func (l *LibLZ4) Compress(room, plain []byte, level int) []byte {
-	if level == 0 {
-		return room[:transform(l.compress, room, plain, 0)]
+// start is never null, which some libraries refuse even for no bytes.
+func start(data []byte) unsafe.Pointer {
+	if len(data) == 0 {
+		return unsafe.Pointer(new(byte))
 	}
-	return room[:transform(l.compressHC, room, plain, level)]
+	return unsafe.Pointer(&data[0])
 }
 
-// Decompress returns whether the block is valid and fills plain exactly.
-func (l *LibLZ4) Decompress(plain, block []byte) bool {
-	return transform(l.decompress, plain, block, 0) == len(plain)
+func liblz4() (*Library, error) {
+	var fast, high, decompress uintptr
+	call := func(function uintptr, to, from []byte, level int) int {
+		size, _, _ := purego.SyscallN(function, uintptr(start(from)), uintptr(start(to)), uintptr(len(from)), uintptr(len(to)), uintptr(level))
+		return int(int32(size))
+	}
+	library := &Library{
+		Name: "liblz4", MaxLevel: 12,
+		Compress: func(room, plain []byte, level int) []byte {
+			if level == 1 {
+				return room[:call(fast, room, plain, 0)]
+			}
+			return room[:call(high, room, plain, level)]
+		},
+		Decompress: func(plain, stream []byte) bool { return call(decompress, plain, stream, 0) == len(plain) },
+	}
+	return library, load("liblz4.so.1", map[string]*uintptr{
+		"LZ4_compress_default": &fast, "LZ4_compress_HC": &high, "LZ4_decompress_safe": &decompress,
+	})
+}
+
+// contexts keeps C contexts for reuse, since making one for each block would slow the peer down unfairly.
+type contexts struct {
+	create uintptr
+	idle   chan uintptr
+}
+
+func (c *contexts) call(function uintptr, to, from []byte, level int) int {
+	var context uintptr
+	select {
+	case context = <-c.idle:
+	default:
+		context, _, _ = purego.SyscallN(c.create)
+	}
+	size, _, _ := purego.SyscallN(function, context, uintptr(start(to)), uintptr(len(to)), uintptr(start(from)), uintptr(len(from)), uintptr(level))
+	c.idle <- context
+	return int(size)
+}
+
+func libzstd() (*Library, error) {
+	const mostCallers = 4096
+	var compress, decompress uintptr
+	encoders, decoders := &contexts{idle: make(chan uintptr, mostCallers)}, &contexts{idle: make(chan uintptr, mostCallers)}
+	library := &Library{
+		Name: "libzstd", MaxLevel: 22,
+		Compress:   func(room, plain []byte, level int) []byte { return room[:encoders.call(compress, room, plain, level)] },
+		Decompress: func(plain, stream []byte) bool { return decoders.call(decompress, plain, stream, 0) == len(plain) },
+	}
+	return library, load("libzstd.so.1", map[string]*uintptr{
+		"ZSTD_createCCtx": &encoders.create, "ZSTD_compressCCtx": &compress,
+		"ZSTD_createDCtx": &decoders.create, "ZSTD_decompressDCtx": &decompress,
+	})
+}
+
+// zStream is zlib's z_stream on a 64-bit machine. zlib moves the addresses past their buffers' ends, where the
+// garbage collector must not see them.
+type zStream struct {
+	in      uintptr
+	inLeft  uint32
+	_       uint64
+	out     uintptr
+	outLeft uint32
+	made    uint64
+	_       [8]uintptr
+}
+
+func zlib() (*Library, error) {
+	const finish, streamEnd, deflated, memoryLevel = 4, 1, 8, 8
+	var version, deflateInit, deflate, deflateEnd, inflateInit, inflate, inflateEnd uintptr
+	rawWindow := -15
+	// run returns how much was made, or -1 unless the stream ended where its input does.
+	run := func(to, from []byte, begin, step, end uintptr, options ...uintptr) int {
+		in, out := start(from), start(to)
+		s := &zStream{in: uintptr(in), inLeft: uint32(len(from)), out: uintptr(out), outLeft: uint32(len(to))}
+		var pinner runtime.Pinner
+		defer pinner.Unpin()
+		pinner.Pin(s)
+		pinner.Pin(in)
+		pinner.Pin(out)
+		address := uintptr(unsafe.Pointer(s))
+		versionText, _, _ := purego.SyscallN(version)
+		purego.SyscallN(begin, append(append([]uintptr{address}, options...), versionText, unsafe.Sizeof(*s))...)
+		outcome, _, _ := purego.SyscallN(step, address, finish)
+		if purego.SyscallN(end, address); int32(outcome) != streamEnd || s.inLeft > 0 {
+			return -1
+		}
+		return int(s.made)
+	}
+	library := &Library{
+		Name: "zlib", MaxLevel: 9,
+		Compress: func(room, plain []byte, level int) []byte {
+			return room[:run(room, plain, deflateInit, deflate, deflateEnd, uintptr(level), deflated, uintptr(rawWindow), memoryLevel, 0)]
+		},
+		Decompress: func(plain, stream []byte) bool {
+			return run(plain, stream, inflateInit, inflate, inflateEnd, uintptr(rawWindow)) == len(plain)
+		},
+	}
+	return library, load("libz.so.1", map[string]*uintptr{
+		"zlibVersion": &version, "deflateInit2_": &deflateInit, "deflate": &deflate, "deflateEnd": &deflateEnd,
+		"inflateInit2_": &inflateInit, "inflate": &inflate, "inflateEnd": &inflateEnd,
+	})
 }

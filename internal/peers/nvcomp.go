@@ -5,16 +5,18 @@ import (
 
 	"github.com/ebitengine/purego"
 
+	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 )
 
-// nvcompOptions is any of nvCOMP 5's option structs. All zeros are the defaults.
+// nvcompOptions is any of nvCOMP 5's option structs. All zeros are the defaults, but for Deflate's algorithm.
 type nvcompOptions struct {
 	Words [8]uint64
 }
 
 // NvCOMP is the batch interface of one of nvCOMP 5's codecs.
 type NvCOMP struct {
+	options                      nvcompOptions // for compressing
 	compressTemp, decompressTemp func(count, largest int, o nvcompOptions, temp *int, total int) int32
 	bound                        func(largest int, o nvcompOptions, bound *int) int32
 	compress                     func(in, inSizes cuda.Pointer, largest, count int, temp cuda.Pointer, tempBytes int,
@@ -23,10 +25,10 @@ type NvCOMP struct {
 		out cuda.Pointer, o nvcompOptions, statuses cuda.Pointer, s cuda.Stream) int32
 }
 
-// LoadNvCOMP loads the codec with that name in nvCOMP's API, such as "LZ4", from libnvcomp.so.5.
-func LoadNvCOMP(codec string) (*NvCOMP, error) {
+// LoadNvCOMP loads a codec from libnvcomp.so.5.
+func LoadNvCOMP(c codec.Codec) (*NvCOMP, error) {
 	var addresses [5]uintptr
-	prefix := "nvcompBatched" + codec
+	prefix := "nvcompBatched" + map[codec.Codec]string{codec.LZ4: "LZ4", codec.Zstd: "Zstd", codec.Deflate: "Deflate"}[c]
 	err := load("libnvcomp.so.5", map[string]*uintptr{
 		prefix + "CompressGetTempSizeAsync":      &addresses[0],
 		prefix + "DecompressGetTempSizeAsync":    &addresses[1],
@@ -38,6 +40,9 @@ func LoadNvCOMP(codec string) (*NvCOMP, error) {
 		return nil, err
 	}
 	n := new(NvCOMP)
+	if c == codec.Deflate {
+		n.options.Words[0] = 1
+	}
 	purego.RegisterFunc(&n.compressTemp, addresses[0])
 	purego.RegisterFunc(&n.decompressTemp, addresses[1])
 	purego.RegisterFunc(&n.bound, addresses[2])
@@ -69,16 +74,16 @@ func nvcompError(statuses ...int32) error {
 func (n *NvCOMP) Sizes(count, blockSize int) (temp, bound int, err error) {
 	var decodeTemp int
 	err = nvcompError(
-		n.compressTemp(count, blockSize, nvcompOptions{}, &temp, count*blockSize),
+		n.compressTemp(count, blockSize, n.options, &temp, count*blockSize),
 		n.decompressTemp(count, blockSize, nvcompOptions{}, &decodeTemp, count*blockSize),
-		n.bound(blockSize, nvcompOptions{}, &bound))
+		n.bound(blockSize, n.options, &bound))
 	return max(temp, decodeTemp), bound, err
 }
 
 // Compress queues the batch on a stream.
 func (n *NvCOMP) Compress(b NvBatch, s cuda.Stream) error {
 	return nvcompError(n.compress(b.Plain, b.PlainSizes, b.BlockSize, b.Count, b.Temp, b.TempBytes,
-		b.Stored, b.StoredSizes, nvcompOptions{}, b.Statuses, s))
+		b.Stored, b.StoredSizes, n.options, b.Statuses, s))
 }
 
 // Decompress queues the batch on a stream.

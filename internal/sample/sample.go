@@ -3,6 +3,7 @@ package sample
 
 import (
 	"encoding/binary"
+	"math"
 	"math/rand/v2"
 )
 
@@ -21,8 +22,10 @@ func (k Kind) Make(seed uint64, size int) []byte {
 
 // The kinds that tests ask for by name.
 var (
-	Text   = Kind{"text", text}
-	Random = Kind{"random", alphabet(256)}
+	Text     = Kind{"text", text}
+	BFloat16 = Kind{"bf16", floats(2)}
+	Float32  = Kind{"fp32", floats(4)}
+	Random   = Kind{"random", alphabet(256)}
 )
 
 // Kinds lists them all.
@@ -37,12 +40,23 @@ var Kinds = []Kind{
 	{"records", records},
 	{"copies", copies},
 	{"random, then a copy", lateCopy},
+	BFloat16, Float32,
 }
 
 func alphabet(letters uint) func(*rand.Rand, []byte) {
 	return func(r *rand.Rand, data []byte) {
 		for i := range data {
 			data[i] = ^byte(r.UintN(letters))
+		}
+	}
+}
+
+// floats are Gaussian, as a model's weights are, and start at any byte.
+func floats(width int) func(*rand.Rand, []byte) {
+	return func(r *rand.Rand, data []byte) {
+		for data = data[min(r.IntN(width), len(data)):]; len(data) > 0; {
+			number := binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(r.NormFloat64()*0.02)))
+			data = data[copy(data, number[4-width:]):]
 		}
 	}
 }

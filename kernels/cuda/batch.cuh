@@ -14,12 +14,17 @@ enum Status : u32 {
   kMismatch = 3,    // verification found other bytes than the host checksummed
 };
 
+enum Codec : u8 { kLz4 = 1, kZstd = 2, kDeflate = 3 };
+
 struct Job {
   u32 plain_at, plain_length;
   u32 stored_at, stored_length;
   u32 plain_sum, stored_sum;
   Status status;
-  u32 level;
+  Codec codec;
+  u8 level;
+  bool may_split;  // the encoder may split the block into byte planes
+  u8 planes;       // how many it is split into; zero if it is not
 };
 
 // Every kernel takes these arguments, each 64 bits wide. `ticket` is zero between launches.
@@ -53,4 +58,10 @@ template <u32 Threads>
 DEVICE void copy_aligned(void* to, const void* from, u32 length) {
   for (u32 i = thread_index(); i < divide_up(length, 16); i += Threads)
     static_cast<Bytes16*>(to)[i] = static_cast<const Bytes16*>(from)[i];
+}
+
+// The same rounding holds here.
+template <u32 Threads>
+DEVICE void clear_aligned(void* to, u32 length) {
+  for (u32 i = thread_index(); i < divide_up(length, 16); i += Threads) static_cast<Bytes16*>(to)[i] = Bytes16{};
 }

@@ -19,7 +19,7 @@ struct ChainSpace {
 DEVICE void link_chains(Text text, u32 hashed_bytes, ChainSpace& space, u16* links) {
   constexpr u32 kPerLane = 32, kPerTurn = kPerLane * kWarp, kWarps = kMatchThreads / kWarp;
   static_assert(kPerTurn + 16 <= kReadSlack, "the last turn hashes on past the end");
-  u32 high_mask = (1u << 8 * (hashed_bytes - 4)) - 1;
+  u64 mask = (u64(1) << 8 * hashed_bytes) - 1;
 
   for (u32 i = thread_index(); i < kHeads; i += kMatchThreads) space.head[i] = 0;
   barrier();
@@ -31,8 +31,8 @@ DEVICE void link_chains(Text text, u32 hashed_bytes, ChainSpace& space, u16* lin
       Text mine{text.words + first / 4, 0};
       u32 slot[kPerLane];
       UNROLL for (u32 i = 0; i < kPerLane; i++) {
-        u64 bytes = mine.load8(i * kWarp + first % 4);
-        u32 hash = (u32(bytes) * 2654435761u + (u32(bytes >> 32) & high_mask) * 0x85EBCA77u) >> (32 - kHashBits);
+        u64 bytes = mine.load8(i * kWarp + first % 4) & mask;
+        u32 hash = (u32(bytes) * 2654435761u + u32(bytes >> 32) * 0x85EBCA77u) >> (32 - kHashBits);
         // A run of one byte would queue its lanes on one head, and fill the chain with itself.
         bool repeats = shuffle_up(hash, 1) == hash && lane_index() != 0;
         in_run |= u32(repeats) << i;

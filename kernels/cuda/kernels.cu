@@ -1,18 +1,32 @@
 // The entry points, in the order of internal/launch.
+#include "deflate_decode.cuh"
+#include "deflate_encode.cuh"
 #include "lz4_decode.cuh"
 #include "lz4_encode.cuh"
 #include "pack.cuh"
 #include "verify.cuh"
+#include "zstd_decode.cuh"
+#include "zstd_encode.cuh"
+
+#define ENCODER(X, name, Layout, Encoder) \
+  X(name, (encode_batch<Layout, Encoder>), kMatchThreads, 1, Layout<Encoder>::Shared, sizeof(Layout<Encoder>::Scratch))
 
 // Name, body, threads, thread blocks to leave registers for, shared memory, scratch for each thread block.
-#define EACH_KERNEL(X)                                                                           \
-  X(lz4_encode_wide, lz4_encode_batch<WideMatcher>, kMatchThreads, 1, WideMatcher::Shared,       \
-    sizeof(WideMatcher::Scratch))                                                                \
-  X(lz4_encode_narrow, lz4_encode_batch<NarrowMatcher>, kMatchThreads, 1, NarrowMatcher::Shared, \
-    sizeof(NarrowMatcher::Scratch))                                                              \
-  X(lz4_decode, lz4_decode_batch, kDecodeThreads, 4, Lz4DecodeShared, sizeof(Lz4DecodeScratch))  \
-  X(pack, pack_batch, kPackThreads, 1, PackShared, 0)                                            \
+// clang-format off
+#define EACH_KERNEL(X) \
+  ENCODER(X, lz4_encode_wide, Wide, Lz4Encoder) \
+  ENCODER(X, lz4_encode_narrow, Narrow, Lz4Encoder) \
+  X(lz4_decode, lz4_decode_batch, kLz4Threads, 4, Lz4DecodeShared, sizeof(Lz4DecodeScratch)) \
+  ENCODER(X, zstd_encode_wide, Wide, ZstdEncoder) \
+  ENCODER(X, zstd_encode_narrow, Narrow, ZstdEncoder) \
+  X(zstd_decode, (decode_batch<ZstdDecoder, kZstd>), kRoundThreads, 4, ZstdDecoder::Shared, 0) \
+  ENCODER(X, deflate_encode_wide, Wide, DeflateEncoder) \
+  ENCODER(X, deflate_encode_narrow, Narrow, DeflateEncoder) \
+  X(deflate_decode, (decode_batch<DeflateDecoder, kDeflate>), kRoundThreads, 4, DeflateDecoder::Shared, 0) \
+  X(join, join_batch, kMatchThreads, 1, JoinShared, 0) \
+  X(pack, pack_batch, kPackThreads, 1, PackShared, 0) \
   X(verify, verify_batch, kCrcThreads, 1, VerifyShared, 0)
+// clang-format on
 
 #define DEFINE(name, body, threads, blocks, Shared, scratch_bytes) \
   KERNEL(threads, blocks) name(BATCH_ARGUMENTS) { body(jobs, count, plain, stored, scratch, ticket); }

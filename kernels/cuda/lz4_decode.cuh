@@ -6,16 +6,17 @@
 #pragma once
 #include "replay.cuh"
 
+constexpr u32 kLz4Threads = 512;
 constexpr u32 kLz4MinMatch = 4;
 constexpr u32 kLz4Stripe = 68;  // an odd number of words, so that neighbouring threads use different banks
-constexpr u32 kLz4Window = kLz4Stripe * kDecodeThreads;
+constexpr u32 kLz4Window = kLz4Stripe * kLz4Threads;
 
 struct Lz4DecodeShared {
   SequenceStarts starts;
   union {
     struct {
       u8 leap[kLz4Window];  // how far a walk gets from here; zero where the token must be read in full
-      u8 entry[kDecodeThreads];
+      u8 entry[kLz4Threads];
     };
     ReplaySpace replay;
   };
@@ -77,7 +78,7 @@ struct Lz4Stream {
 // Returns where the first token of this thread's stripe lies: beyond the stripe if it has none.
 DEVICE u32 lz4_find_tokens(Lz4Stream stream, u32 window, Lz4DecodeShared& shared) {
   u32 size = min(kLz4Window, stream.length - window), begin = thread_index() * kLz4Stripe;
-  for (u32 i = thread_index(); i < size; i += kDecodeThreads) shared.leap[i] = stream.short_step(window + i);
+  for (u32 i = thread_index(); i < size; i += kLz4Threads) shared.leap[i] = stream.short_step(window + i);
   shared.entry[thread_index()] = kLz4Stripe;
   barrier();
 
@@ -104,7 +105,7 @@ DEVICE u32 lz4_find_tokens(Lz4Stream stream, u32 window, Lz4DecodeShared& shared
 
 // Lists the stream's sequences, and returns whether they make exactly `length` bytes.
 DEVICE bool lz4_list_sequences(Lz4Stream stream, u32 length, Lz4DecodeShared& shared, Sequence* sequences) {
-  shared.starts.clear(length);
+  shared.starts.clear<kLz4Threads>({0, length});
   if (thread_index() == 0) shared.next_token = 0;
   u32 made = 0, listed = 0;
 
@@ -119,8 +120,8 @@ DEVICE bool lz4_list_sequences(Lz4Stream stream, u32 length, Lz4DecodeShared& sh
       bytes += token.literals + token.match_length, count++, at = token.next;
       damaged |= at > stream.length;
     }
-    Scanned position = block_scan<Add, kDecodeThreads>(shared.scan, min(bytes, kMaxBlock + 1));
-    Scanned index = block_scan<Add, kDecodeThreads>(shared.scan, count);
+    Scanned position = block_scan<Add, kLz4Threads>(shared.scan, min(bytes, kMaxBlock + 1));
+    Scanned index = block_scan<Add, kLz4Threads>(shared.scan, count);
     // All sequences but the last make four bytes or more, so this bounds their number too.
     if (made + position.total > length) return false;
 
@@ -150,11 +151,12 @@ DEVICE void lz4_decode_batch(BATCH_ARGUMENTS) {
 
   for (JobQueue queue(ticket, count, shared.job_slot); queue.next();) {
     Job& job = jobs[queue.index];
-    if (barrier_any(job.status != kDone)) continue;
+    if (!is_to_decode(job, kLz4)) continue;
     Lz4Stream stream{stored + job.stored_at, job.stored_length};
     u32 length = job.plain_length;
     if (lz4_list_sequences(stream, length, shared, sequences))
-      replay(sequences, shared.starts, stream.bytes, plain + job.plain_at, length, shared.replay, shared.scan);
+      replay<kLz4Threads>(sequences, shared.starts, stream.bytes, plain + job.plain_at, {0, length}, shared.replay,
+                          shared.scan);
     else if (thread_index() == 0)
       job.status = kDamaged;
   }

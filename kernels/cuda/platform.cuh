@@ -33,6 +33,7 @@ DEVICE u32 grid_size() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 
 DEVICE void barrier() { __syncthreads(); }
 DEVICE bool barrier_any(bool vote) { return __nvvm_bar0_or(vote); }
+DEVICE u32 barrier_count(bool vote) { return __nvvm_bar0_popc(vote); }
 // A barrier that different warps may reach at different places in the code.
 DEVICE void barrier_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
@@ -40,6 +41,7 @@ DEVICE void barrier_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
 DEVICE void keep_in_step() {}
 
 // All 32 lanes must make these calls together.
+DEVICE void warp_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
 DEVICE u32 shuffle(u32 value, u32 lane) { return __nvvm_shfl_sync_idx_i32(~0u, value, lane, 31); }
 // A lane with no neighbour at that distance gets its own value.
@@ -47,6 +49,7 @@ DEVICE u32 shuffle_up(u32 value, u32 by) { return __nvvm_shfl_sync_up_i32(~0u, v
 
 DEVICE u32 atomic_exchange(u32* at, u32 value) { return __nvvm_atom_xchg_gen_i((int*)at, value); }
 DEVICE void atomic_or(u32* at, u32 value) { __nvvm_atom_or_gen_i((int*)at, value); }
+DEVICE void atomic_add(u32* at, u32 value) { __nvvm_atom_add_gen_i((int*)at, value); }
 // Counts up to `last`, then starts again at zero.
 DEVICE u32 atomic_increment(u32* at, u32 last) { return __nvvm_atom_inc_gen_ui(at, last); }
 
@@ -63,7 +66,10 @@ DEVICE u32 leading_zeros(u32 x) {
   asm("clz.b32 %0, %1;" : "=r"(result) : "r"(x));
   return result;
 }
-DEVICE u32 trailing_zeros(u32 x) { return leading_zeros(__builtin_bitreverse32(x)); }
+DEVICE u32 reverse_bits(u32 x) { return __builtin_bitreverse32(x); }
+DEVICE u32 trailing_zeros(u32 x) { return leading_zeros(reverse_bits(x)); }
+
+DEVICE float rough_log2(float x) { return __nvvm_lg2_approx_ftz_f(x); }
 
 #else
 #include "../host/simt.h"
@@ -74,6 +80,11 @@ DEVICE u32 warp_index() { return thread_index() / kWarp; }
 DEVICE u32 bit_count(u32 x) { return __builtin_popcount(x); }
 DEVICE u32 trailing_zeros64(u64 x) { return u32(x) ? trailing_zeros(u32(x)) : 32 + trailing_zeros(x >> 32); }
 DEVICE u32 bit_count64(u64 x) { return __builtin_popcountll(x); }
+// The position of the highest set bit, which must exist.
+DEVICE u32 highest_bit(u32 x) { return 31 - leading_zeros(x); }
+// For a count below 32.
+DEVICE constexpr u32 low_bits(u32 x, u32 count) { return x & ((1u << count) - 1); }
+DEVICE u32 lanes_below() { return low_bits(~0u, lane_index()); }
 DEVICE constexpr u32 min(u32 a, u32 b) { return a < b ? a : b; }
 DEVICE constexpr u32 max(u32 a, u32 b) { return a > b ? a : b; }
 DEVICE constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }

@@ -7,8 +7,6 @@
 #include "batch.cuh"
 #include "scan.cuh"
 
-constexpr u32 kDecodeThreads = 512;
-
 // Literals, then a match. It runs from its bit in SequenceStarts to the next one.
 struct alignas(8) Sequence {
   i32 literal_shift;  // output position + this = position among the literals
@@ -16,59 +14,73 @@ struct alignas(8) Sequence {
   u16 offset;
 };
 
+// A stretch of the output.
+struct Range {
+  u32 begin, end;
+
+  DEVICE u32 first_word() const { return begin / 32; }
+  DEVICE u32 end_word() const { return divide_up(end, 32); }
+};
+
 struct SequenceStarts {
   u32 bits[kMaxBlock / 32];
 
-  DEVICE void clear(u32 length) {
-    for (u32 i = thread_index(); i < divide_up(length, 32); i += kDecodeThreads) bits[i] = 0;
+  template <u32 Threads>
+  DEVICE void clear(Range range) {
+    for (u32 i = range.first_word() + thread_index(); i < range.end_word(); i += Threads) bits[i] = 0;
   }
   DEVICE void mark(u32 position) { atomic_or(&bits[position / 32], 1u << position % 32); }
 };
 
 struct ReplaySpace {
-  static constexpr u32 kPerThread = 4, kTile = kPerThread * kDecodeThreads;
+  static constexpr u32 kTile = 2048;
   u16 starts_before[kMaxBlock / 32];
   u16 cell[kTile];  // kKnown with a byte, or the index of an earlier cell
 };
 
-DEVICE void count_starts(const SequenceStarts& starts, u32 length, ReplaySpace& space, ScanSpace& scan) {
-  constexpr u32 kWords = kMaxBlock / 32 / kDecodeThreads;
-  u32 first = thread_index() * kWords, last = min(first + kWords, divide_up(length, 32)), count = 0;
-  for (u32 i = first; i < last; i++) count += bit_count(starts.bits[i]);
-  count = block_scan<Add, kDecodeThreads>(scan, count).before;
-  for (u32 i = first; i < last; i++) {
+template <u32 Threads>
+DEVICE void count_starts(const SequenceStarts& starts, Range range, ReplaySpace& space, ScanSpace& scan) {
+  u32 words = divide_up(range.end_word() - range.first_word(), Threads);
+  u32 first = range.first_word() + thread_index() * words, last = min(first + words, range.end_word()), count = 0;
+  NO_UNROLL for (u32 i = first; i < last; i++) count += bit_count(starts.bits[i]);
+  count = block_scan<Add, Threads>(scan, count).before;
+  NO_UNROLL for (u32 i = first; i < last; i++) {
     space.starts_before[i] = count;
     count += bit_count(starts.bits[i]);
   }
   barrier();
 }
 
-// The caller has checked the sequences: they are not empty, they cover exactly `length` bytes, their literals
-// exist, and no offset is zero or reaches before the output.
-DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, const u8* literals, u8* out, u32 length,
+// The output before the range is complete. The caller has checked the sequences: they are not empty, they cover
+// exactly the range, their literals exist, and no offset is zero or reaches before the output.
+//
+// The literals may lie in the output itself, if none lies before the position that it goes to.
+template <u32 Threads>
+DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, const u8* literals, u8* out, Range range,
                    ReplaySpace& space, ScanSpace& scan) {
-  constexpr u32 kKnown = 0x8000, kHopsPerRound = 2, kPerThread = ReplaySpace::kPerThread;
-  count_starts(starts, length, space, scan);
+  constexpr u32 kKnown = 0x8000, kHopsPerRound = 2, kPerThread = ReplaySpace::kTile / Threads;
+  count_starts<Threads>(starts, range, space, scan);
   u32 up_to_my_lane = ~0u >> (31 - lane_index());
+  auto inside = [range](u32 at) { return at - range.begin < range.end - range.begin; };
 
-  for (u32 tile = 0; tile < length; tile += ReplaySpace::kTile) {
-    u32 cell[kPerThread];
+  for (u32 tile = range.first_word() * 32; tile < range.end; tile += ReplaySpace::kTile) {
+    u32 cell[kPerThread], complete = max(tile, range.begin);
     Sequence mine[kPerThread];
     UNROLL for (u32 i = 0; i < kPerThread; i++) {
-      u32 at = tile + i * kDecodeThreads + thread_index(), word = at / 32;
-      u32 index = at < length ? space.starts_before[word] + bit_count(starts.bits[word] & up_to_my_lane) - 1 : 0;
-      mine[i] = sequences[index];
+      u32 at = tile + i * Threads + thread_index(), word = at / 32;
+      mine[i] =
+          sequences[inside(at) ? space.starts_before[word] + bit_count(starts.bits[word] & up_to_my_lane) - 1 : 0];
     }
     UNROLL for (u32 i = 0; i < kPerThread; i++) {
-      u32 at = tile + i * kDecodeThreads + thread_index();
+      u32 at = tile + i * Threads + thread_index();
       bool is_literal = at <= mine[i].last_literal;
       u32 source = is_literal ? at + mine[i].literal_shift : at - mine[i].offset;
-      cell[i] = at < length ? source - tile : kKnown;
-      if (at < length && (is_literal || source < tile)) cell[i] = kKnown | (is_literal ? literals : out)[source];
+      cell[i] = inside(at) ? source - tile : kKnown;
+      if (inside(at) && (is_literal || source < complete)) cell[i] = kKnown | (is_literal ? literals : out)[source];
     }
 
     for (bool unknown = true; unknown;) {
-      UNROLL for (u32 i = 0; i < kPerThread; i++) space.cell[i * kDecodeThreads + thread_index()] = cell[i];
+      UNROLL for (u32 i = 0; i < kPerThread; i++) space.cell[i * Threads + thread_index()] = cell[i];
       barrier();
       u32 all = kKnown;
       UNROLL for (u32 hop = 0; hop < kHopsPerRound; hop++) {
@@ -81,9 +93,14 @@ DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, cons
     }
 
     UNROLL for (u32 i = 0; i < kPerThread; i++) {
-      u32 at = tile + i * kDecodeThreads + thread_index();
-      if (at < length) out[at] = cell[i];
+      u32 at = tile + i * Threads + thread_index();
+      if (inside(at)) out[at] = cell[i];
     }
     barrier();
   }
+}
+
+// A decoder leaves alone the jobs of other codecs, and those that have failed. Every thread must call.
+DEVICE bool is_to_decode(const Job& job, Codec codec) {
+  return !barrier_any(job.status != kDone || job.codec != codec);
 }

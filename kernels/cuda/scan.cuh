@@ -30,6 +30,11 @@ DEVICE u32 warp_scan_inclusive(u32 value) {
   return value;
 }
 
+template <class Op>
+DEVICE u32 warp_total(u32 value) {
+  return shuffle(warp_scan_inclusive<Op>(value), kWarp - 1);
+}
+
 // Every thread of the block must call. The space is free again on return, which is also a barrier.
 template <class Op, u32 Threads>
 DEVICE Scanned block_scan(ScanSpace& space, u32 value) {

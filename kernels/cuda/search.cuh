@@ -2,20 +2,60 @@
 #pragma once
 #include "chains.cuh"
 
-constexpr u32 kMinMatch = 4;
-
 struct Effort {
-  u32 hashed_bytes;  // 4 to 7
+  u32 hashed_bytes;  // 3 to 7
   u32 depth;         // candidates tried for each position
+  u32 walks;         // of the parse; 2 or more
   u32 nice_length;   // matches at least this long count as equally good; 16 or more
 };
 
+struct Found {
+  u32 gain = 0, offset = 0;
+};
+
+// For a short chain. Without a branch, all lanes keep busy.
+template <class Format>
+DEVICE Found search_all(Text text, u32 at, u32 room, u32 depth, const u16* links) {
+  Bytes16 mine = text.load16(at);
+  Found best;
+  NO_UNROLL for (u32 candidate = at; depth; depth--) {
+    candidate = links[candidate];
+    u32 gain = Format::gain(min(common_prefix(mine, text.load16(candidate)), room), at - candidate);
+    if (candidate < at && gain > best.gain) best = {gain, at - candidate};
+  }
+  return best;
+}
+
+// For a long one. A farther match can only be better if it is longer, so one word rules most candidates out.
+template <class Format>
+DEVICE Found search_longer(Text text, u32 at, u32 room, u32 depth, const u16* links) {
+  Bytes16 mine = text.load16(at);
+  Found best;
+  u32 probe = 0, wanted = mine[0], mask = ~0u >> 8 * (4 - Format::kMinMatch);
+  NO_UNROLL for (u32 next = links[at];;) {
+    // The lanes skip on their own, and meet again for the costly comparison.
+    u32 here;
+    bool promising = false;
+    NO_UNROLL for (; !promising && depth && at - next + kWarp <= Format::kWindow + kWarp; depth--) {
+      here = next, next = links[here];
+      promising = !((text.load4(here + probe) ^ wanted) & mask) && here < at;
+    }
+    if (!promising) break;
+    u32 length = common_prefix(mine, text.load16(here));
+    length = length < 16 ? min(length, room) : text.match_end(at + 16, at - here, at + room) - at;
+    if (u32 gain = Format::gain(length, at - here); gain > best.gain) best = {gain, at - here};
+    if (length == room) break;
+    if (length >= 3) probe = length - 3, wanted = text.load4(at + probe), mask = ~0u;
+  }
+  return best;
+}
+
 // Replaces each link with the offset of the best match, and sets a bit in `worth_taking` where that match is
-// better than a literal followed by the next position's match.
+// better than literals followed by the match of a position just ahead.
 //
 // Tiles go from the end backwards, since no chain of an earlier tile passes through a later one.
 template <class Format>
-DEVICE void search_chains(Text text, Effort effort, u16* links, u32* worth_taking) {
+DEVICE void search_chains(Text text, Format format, Effort effort, u16* links, u32* worth_taking) {
   constexpr u32 kPerLane = 4, kTile = kPerLane * kMatchThreads;
   u32 starts_below = Format::starts_below(text.length), match_limit = Format::match_limit(text.length);
 
@@ -24,23 +64,20 @@ DEVICE void search_chains(Text text, Effort effort, u16* links, u32* worth_takin
     u32 offsets[kPerLane], gain_after = 0;
 
     UNROLL for (i32 i = kPerLane - 1; i >= 0; i--) {
-      u32 at = first + i * kWarp, best_gain = 0, best_offset = 0;
-      if (at < starts_below) {
-        Bytes16 mine = text.load16(at);
-        u32 room = min(match_limit - at, effort.nice_length), candidate = at;
-        NO_UNROLL for (u32 tries = effort.depth; tries; tries--) {
-          candidate = links[candidate];
-          u32 length = common_prefix(mine, text.load16(candidate));
-          if (effort.nice_length > 16 && length == 16 && candidate < at)
-            length = text.match_end(at + 16, at - candidate, at + room) - at;
-          u32 gain = Format::gain(min(length, room), at - candidate);
-          if (candidate < at && gain > best_gain) best_gain = gain, best_offset = at - candidate;
-        }
-      }
-      offsets[i] = best_offset;
+      u32 at = first + i * kWarp, room = min(match_limit - at, effort.nice_length);
+      Found best;
+      if (at < starts_below)
+        best = effort.nice_length == 16 ? search_all<Format>(text, at, room, effort.depth, links)
+                                        : search_longer<Format>(text, at, room, effort.depth, links);
+      offsets[i] = best.offset;
 
-      u32 next_gain = shuffle(lane_index() == 0 ? gain_after : best_gain, lane_index() + 1);
-      u32 taken = ballot(best_gain && best_gain + Format::kLiteralPrice >= next_gain);
+      u32 best_gain = best.gain && format.is_worth(best.gain, best.offset) ? best.gain : 0;
+      bool takes = best_gain;
+      UNROLL for (u32 ahead = 1; ahead <= Format::kLookAhead; ahead++) {
+        u32 later_gain = shuffle(lane_index() < ahead ? gain_after : best_gain, lane_index() + ahead);
+        takes &= best_gain + Format::waiting_price(ahead) >= later_gain;
+      }
+      u32 taken = ballot(takes);
       if (lane_index() == 0) worth_taking[at / kWarp] = taken;
       gain_after = best_gain;
     }
@@ -49,4 +86,20 @@ DEVICE void search_chains(Text text, Effort effort, u16* links, u32* worth_takin
     UNROLL for (u32 i = 0; i < kPerLane; i++) links[first + i * kWarp] = offsets[i];
   }
   barrier();
+}
+
+// Tries one position in 64. Data that is compressed already, or is all numbers, has no matches worth a search.
+DEVICE bool has_matches(Text text, const u16* links) {
+  constexpr u32 kShortestSampled = 8192, kDepth = 16, kLength = 6, kEnough = 3;
+  if (text.length < kShortestSampled) return true;
+  u32 stride = text.length / kMatchThreads;
+  // The start varies, so that no period of the data can hide from the samples.
+  u32 at = thread_index() * stride + (thread_index() * 2654435761u >> 16) % stride, candidate = at;
+  u64 mine = text.load8(at);
+  bool found = false;
+  NO_UNROLL for (u32 tries = kDepth; tries && !found; tries--) {
+    candidate = links[candidate];
+    found = candidate < at && (text.load8(candidate) ^ mine) << 8 * (8 - kLength) == 0;
+  }
+  return barrier_count(found) >= kEnough;
 }

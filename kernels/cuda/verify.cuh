@@ -1,7 +1,8 @@
 // Checks what was compressed, from the host's memory and back to it.
 //
 // The decoded bytes must equal the input, and have the checksum that the host took before the copy up. The
-// host then checks the stored bytes that come down against the checksum taken here.
+// host then checks the stored bytes that come down against the checksum taken here, which is mixed with the number
+// of planes, since the bytes are no use without it.
 #pragma once
 #include "crc32c.cuh"
 
@@ -33,7 +34,7 @@ DEVICE void verify_batch(BATCH_ARGUMENTS) {
     u32 plain_sum = crc32c(decoded, job.plain_length, shared.slices, shared.scan);
     u32 stored_sum = crc32c(stored + job.stored_at, job.stored_length, shared.slices, shared.scan);
     if (thread_index() == 0) {
-      job.stored_sum = stored_sum;
+      job.stored_sum = stored_sum ^ job.planes;
       if (differs || plain_sum != job.plain_sum) job.status = kMismatch;
     }
   }

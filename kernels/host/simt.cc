@@ -34,7 +34,7 @@ Fiber fibers[kMaxThreads];
 void* scheduler[5];
 void (*kernel)();
 u32 brought[kWarp], exchanged[kWarp + 1];
-bool votes, outcome;
+u32 votes, outcome;
 
 // swapcontext makes a system call each time, so it only starts the fibers.
 [[noreturn, gnu::noipa]] UNCHECKED void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -81,22 +81,21 @@ UNCHECKED Waits run_warp(u32 first) {
 }
 
 void run_block(u32 warps) {
-  static bool backwards;
   for (Waits waits = Waits::kForBlock; waits == Waits::kForBlock;) {
-    backwards = rand() % 2;
+    bool backwards = rand() % 2;
     for (u32 i = 0; i < warps; i++) {
       Waits now = run_warp((backwards ? warps - 1 - i : i) * kWarp);
       if (i > 0 && now != waits) diverged("warps");
       waits = now;
     }
-    outcome = votes, votes = false;
+    outcome = votes, votes = 0;
   }
 }
 
 }  // namespace
 
-UNCHECKED bool meet_block(bool vote) {
-  votes |= vote;
+UNCHECKED u32 meet_block(bool vote) {
+  votes += vote;
   wait(Waits::kForBlock);
   return outcome;
 }

@@ -17,7 +17,8 @@ void launch(u32 blocks, u32 threads, u32 shared_bytes, void (*body)());
 extern u32 thread, block, blocks;
 extern void* shared;
 
-bool meet_block(bool vote);
+// Returns how many threads voted yes.
+u32 meet_block(bool vote);
 // Returns the values that the 32 lanes brought, and after them the OR of them all.
 const u32* meet_warp(u32 value);
 
@@ -34,6 +35,8 @@ inline u32 grid_size() { return simt::blocks; }
 
 inline void barrier() { simt::meet_block(false); }
 inline bool barrier_any(bool vote) { return simt::meet_block(vote); }
+inline u32 barrier_count(bool vote) { return simt::meet_block(vote); }
+inline void warp_barrier() { simt::meet_warp(0); }
 inline void barrier_anywhere() { barrier(); }
 inline void keep_in_step() { simt::meet_warp(0); }
 
@@ -55,8 +58,16 @@ inline u32 atomic_exchange(u32* at, u32 value) {
   return old;
 }
 inline void atomic_or(u32* at, u32 value) { *at |= value; }
+inline void atomic_add(u32* at, u32 value) { *at += value; }
 inline u32 atomic_increment(u32* at, u32 last) { return atomic_exchange(at, *at >= last ? 0 : *at + 1); }
 
 inline u32 funnel_right(u32 low, u32 high, u32 bits) { return (u64(high) << 32 | low) >> bits % 32; }
+inline float rough_log2(float x) { return __builtin_log2f(x); }
 inline u32 leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
 inline u32 trailing_zeros(u32 x) { return x ? __builtin_ctz(x) : 32; }
+
+inline u32 reverse_bits(u32 x) {
+  u32 reversed = 0;
+  for (u32 bit = 0; bit < 32; bit++) reversed |= (x >> bit & 1) << (31 - bit);
+  return reversed;
+}

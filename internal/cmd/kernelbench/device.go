@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/launch"
 	"github.com/gpufs/gpufs/internal/peers"
@@ -15,32 +16,36 @@ var haveGPU bool
 
 func asIs(c cuda.Context) cuda.Context { return c }
 
-// deviceContenders work on data that is on the device already.
-func deviceContenders(levels []int) []contender {
+func findGPU() {
 	_, err := onBench(asIs, func(b *bench) result {
 		fmt.Printf("%s, through %s\n", b.Card().Name, cuda.Binding)
 		return result{}
 	})
 	if haveGPU = err == nil; !haveGPU {
 		leaveOut("the GPU", err)
+	}
+}
+
+// deviceContenders work on data that is on the device already. The settings are all of one codec.
+func deviceContenders(settings []codec.Setting) []contender {
+	if !haveGPU {
 		return nil
 	}
-
 	var contenders []contender
 	add := func(name string, wrap func(cuda.Context) cuda.Context, run func(b *bench, data []byte, batch int) result) {
 		contenders = append(contenders, contender{name, func(data []byte, batch int) (result, error) {
 			return onBench(wrap, func(b *bench) result { return run(b, data, batch) })
 		}})
 	}
-	for _, level := range levels {
-		ours := func(b *bench, data []byte, batch int) result { return timeKernels(b, data, batch, level) }
-		add(fmt.Sprintf("kernels lz4:%d", level), asIs, ours)
-		add(fmt.Sprintf("64 KiB card lz4:%d", level), cuda.AsSmallCard, ours)
+	for _, setting := range settings {
+		ours := func(b *bench, data []byte, batch int) result { return timeKernels(b, data, batch, setting) }
+		add("kernels "+label(setting), asIs, ours)
+		add("64 KiB card "+label(setting), cuda.AsSmallCard, ours)
 	}
-	if nv, err := peers.LoadNvCOMP("LZ4"); err != nil {
+	if nv, err := peers.LoadNvCOMP(settings[0].Codec); err != nil {
 		leaveOut("nvCOMP", err)
 	} else {
-		add("nvCOMP LZ4", asIs, func(b *bench, data []byte, batch int) result { return timeNvCOMP(b, nv, data, batch) })
+		add("nvCOMP "+settings[0].Codec.String(), asIs, func(b *bench, data []byte, batch int) result { return timeNvCOMP(b, nv, data, batch) })
 	}
 	return contenders
 }
@@ -48,7 +53,7 @@ func deviceContenders(levels []int) []contender {
 func blockCount(data []byte) int         { return (len(data) + blockSize - 1) / blockSize }
 func blockLength(data []byte, i int) int { return min(blockSize, len(data)-i*blockSize) }
 
-func timeKernels(b *bench, data []byte, batch, level int) (r result) {
+func timeKernels(b *bench, data []byte, batch int, setting codec.Setting) (r result) {
 	program, err := launch.Load(b)
 	if b.check(err); b.err != nil {
 		return r
@@ -56,26 +61,30 @@ func timeKernels(b *bench, data []byte, batch, level int) (r result) {
 	blocks := blockCount(data)
 	table := make([]byte, blocks*launch.JobSize)
 	for i := range blocks {
-		at := uint32(i * blockSize)
-		launch.JobsIn(table)[i] = launch.Job{
-			PlainAt: at, StoredAt: at, PlainLength: uint32(blockLength(data, i)), Level: uint32(level),
-		}
+		job := launch.EncodeJob(i*blockSize, blockLength(data, i), 0, setting)
+		job.StoredAt = job.PlainAt
+		launch.JobsIn(table)[i] = job
 	}
 	all := launch.Batch{
 		Jobs: b.upload(table), Plain: b.upload(data), Stored: b.allocate(len(data) + blockSize),
 		Scratch: b.allocate(program.Scratch(batch)), ScratchBytes: program.Scratch(batch), Ticket: b.upload(make([]byte, 4)),
 	}
-	timeKernel := func(kernel *launch.Kernel) time.Duration {
+	timeKernel := func(kernels ...*launch.Kernel) time.Duration {
 		return b.time(blocks, batch, func(first, count int) error {
 			part := all
 			part.Jobs, part.Count = all.Jobs+cuda.Pointer(first*launch.JobSize), count
-			return kernel.Start(part, 0)
+			for _, kernel := range kernels {
+				if err := kernel.Start(part, 0); err != nil {
+					return err
+				}
+			}
+			return nil
 		})
 	}
 
-	r.compress = timeKernel(&program.LZ4Encode)
+	r.compress = timeKernel(program.Encode[setting.Codec])
 	all.Plain = b.upload(make([]byte, len(data)))
-	r.decompress = timeKernel(&program.LZ4Decode)
+	r.decompress = timeKernel(program.Decode[setting.Codec], program.Join)
 
 	decoded := b.download(all.Plain, len(data))
 	for _, job := range launch.JobsIn(b.download(all.Jobs, len(table))) {

@@ -17,34 +17,38 @@ import (
 
 var errWrongBytes = errors.New("the decoded bytes differ from the input")
 
+var libraryLevels = map[codec.Codec][]int{codec.LZ4: {1, 9}, codec.Zstd: {1, 3, 6, 9}, codec.Deflate: {1, 6}}
+
 // hostContenders take their input from host memory, and put their output there.
-func hostContenders(levels []int) []contender {
+func hostContenders(settings []codec.Setting) []contender {
 	var contenders []contender
 	cores := runtime.GOMAXPROCS(0)
-	if lib, err := peers.LoadLibLZ4(); err != nil {
-		leaveOut("liblz4", err)
+	if lib, err := peers.LoadLibrary(settings[0].Codec); err != nil {
+		leaveOut("a CPU library", err)
 	} else {
-		contenders = append(contenders, contender{fmt.Sprintf("liblz4, %d threads", cores), func(data []byte, _ int) (result, error) {
-			return timeOnHost(data, 1, cores, func(blocks []codec.Block) error {
-				blocks[0].Stored = lib.Compress(blocks[0].Stored[:cap(blocks[0].Stored)], blocks[0].Plain, 0)
-				return nil
-			}, func(blocks []codec.Block) error {
-				lib.Decompress(blocks[0].Plain, blocks[0].Stored)
-				return nil
-			})
-		}})
+		for _, level := range libraryLevels[settings[0].Codec] {
+			name := fmt.Sprintf("%s %d, %d threads", lib.Name, level, cores)
+			contenders = append(contenders, contender{name, func(data []byte, _ int) (result, error) {
+				return timeOnHost(data, 1, cores, func(blocks []codec.Block) error {
+					blocks[0].Stored = lib.Compress(blocks[0].Stored[:cap(blocks[0].Stored)], blocks[0].Plain, level)
+					return nil
+				}, func(blocks []codec.Block) error {
+					lib.Decompress(blocks[0].Plain, blocks[0].Stored)
+					return nil
+				})
+			}})
+		}
 	}
-	for _, level := range levels {
-		setting := codec.Setting{Codec: codec.LZ4, Level: level}
+	for _, setting := range settings {
 		timeEngine := func(engine codec.Engine, data []byte, batch, callers int) (result, error) {
 			compress := func(blocks []codec.Block) error { return engine.Compress(blocks, setting) }
 			return timeOnHost(data, batch, callers, compress, engine.Decompress)
 		}
-		contenders = append(contenders, contender{fmt.Sprintf("CPU engine lz4:%d", level), func(data []byte, batch int) (result, error) {
+		contenders = append(contenders, contender{"CPU engine " + label(setting), func(data []byte, batch int) (result, error) {
 			return timeEngine(codec.CPU{}, data, batch, 1)
 		}})
 		if haveGPU {
-			contenders = append(contenders, contender{fmt.Sprintf("GPU engine lz4:%d", level), func(data []byte, batch int) (result, error) {
+			contenders = append(contenders, contender{"GPU engine " + label(setting), func(data []byte, batch int) (result, error) {
 				engine, err := gpu.Open(gpu.Options{Device: *device, Pinned: data})
 				if err != nil {
 					return result{}, err
@@ -61,7 +65,7 @@ func timeOnHost(data []byte, batch, callers int, compress, decompress func([]cod
 	var blocks []codec.Block
 	for plain := range slices.Chunk(data, blockSize) {
 		blocks = append(blocks, codec.Block{
-			Plain: plain, PlainSum: codec.Checksum(plain), Stored: make([]byte, peers.LZ4Bound(blockSize)),
+			Plain: plain, PlainSum: codec.Checksum(plain), Stored: make([]byte, peers.Bound(blockSize)),
 		})
 	}
 	batches := slices.Collect(slices.Chunk(blocks, batch))

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strconv"
@@ -24,7 +25,9 @@ const blockSize = codec.MaxBlockSize
 var (
 	batchSizes = flag.String("batch", "32,256", "batch sizes in MiB")
 	levels     = flag.String("levels", strconv.Itoa(codec.DefaultLevel), "gpufs's levels")
-	only       = flag.String("only", "", "run only rows whose name contains this")
+	codecs     = flag.String("codecs", "zstd,lz4,deflate", "the codecs to run")
+	only       = flag.String("only", "", "run only rows whose name matches this regular expression")
+	filter     = flag.Bool("filter", true, "let gpufs split arrays of numbers into byte planes")
 	rounds     = flag.Int("rounds", 5, "timed passes over each file; the median is reported")
 	device     = flag.Int("device", 0, "the GPU's number")
 	ptxFile    = flag.String("ptx", "", "kernels to time in place of the built-in ones")
@@ -66,7 +69,26 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	contenders := slices.Concat(deviceContenders(levels), hostContenders(levels))
+	findGPU()
+	var contenders []contender
+	for name := range strings.SplitSeq(*codecs, ",") {
+		c, err := codec.Parse(name)
+		if err != nil || c == codec.None {
+			return fmt.Errorf("%q is not a codec with kernels; use zstd, lz4 or deflate", name)
+		}
+		var settings []codec.Setting
+		for _, level := range levels {
+			settings = append(settings, codec.Setting{Codec: c, Level: level, Filter: *filter})
+			if err := settings[len(settings)-1].Check(); err != nil {
+				return err
+			}
+		}
+		contenders = slices.Concat(contenders, deviceContenders(settings), hostContenders(settings))
+	}
+	wanted, err := regexp.Compile(*only)
+	if err != nil {
+		return err
+	}
 	fmt.Printf("%-14s %5s  %-26s %6s %9s %11s\n", "file", "MiB", "GB/s of plain bytes", "ratio", "compress", "decompress")
 	for _, path := range flag.Args() {
 		data, err := readBlocks(path)
@@ -75,7 +97,7 @@ func run() error {
 		}
 		for _, batch := range batches {
 			for _, c := range contenders {
-				if !strings.Contains(c.name, *only) {
+				if !wanted.MatchString(c.name) {
 					continue
 				}
 				fmt.Printf("%-14s %5d  %-26s ", filepath.Base(path), min(batch, len(data)>>20), c.name)
@@ -143,3 +165,5 @@ func median(pass func() (time.Duration, error)) (time.Duration, error) {
 func leaveOut(what string, err error) {
 	fmt.Fprintf(os.Stderr, "kernelbench: leaving out %s: %v\n", what, err)
 }
+
+func label(s codec.Setting) string { return fmt.Sprintf("%v:%d", s.Codec, s.Level) }

@@ -1,0 +1,87 @@
+package codec
+
+import "math"
+
+// Filter is a rearrangement of a block's bytes before they are compressed. Stores hold these numbers.
+//
+// With n planes, the bytes at positions 0, n, 2n and so on come first, then those at 1, n+1, and so on. In an array
+// of numbers each plane has statistics of its own: a float's exponents are few, and its low bits random.
+type Filter uint8
+
+// The filters.
+const (
+	NoFilter   Filter = 0
+	TwoPlanes  Filter = 2
+	FourPlanes Filter = 4
+)
+
+// Known reports whether this is one of the filters.
+func (f Filter) Known() bool { return f == NoFilter || f == TwoPlanes || f == FourPlanes }
+
+func (f Filter) planes(all []byte) [][]byte {
+	planes, count, size := make([][]byte, f), int(f), len(all)
+	for i := range planes {
+		length := (size + count - 1 - i) / count
+		planes[i], all = all[:length], all[length:]
+	}
+	return planes
+}
+
+// split returns the planes, which lie one after another in room.
+func (f Filter) split(room, plain []byte) [][]byte {
+	planes := f.planes(room[:len(plain)])
+	for first, plane := range planes {
+		for i := range plane {
+			plane[i] = plain[first+i*int(f)]
+		}
+	}
+	return planes
+}
+
+func (f Filter) join(plain, split []byte) {
+	for first, plane := range f.planes(split) {
+		for i, b := range plane {
+			plain[first+i*int(f)] = b
+		}
+	}
+}
+
+// survey looks at a sample of a block. If a Huffman code for each plane is clearly better than one for all, it
+// returns the filter and about how many bytes that would take.
+func survey(plain []byte) (Filter, int) {
+	const shortest, run, runs, tableBytes, clearly = 1024, 128, 32, 64, 1.03
+	if len(plain) < shortest {
+		return NoFilter, 0
+	}
+	var counts [4][256]int
+	sampled := 0
+	for at := 0; at+run <= len(plain); at += max(len(plain)/runs&^3, run) {
+		for i, b := range plain[at:][:run] {
+			counts[i%4][b]++
+		}
+		sampled += run
+	}
+	bitsPerByte := func(planes int) (bits float64) {
+		for plane := range planes {
+			for b := range 256 {
+				count := 0
+				for place := plane; place < 4; place += planes {
+					count += counts[place][b]
+				}
+				// A code spends a bit at least on each byte, unless all are the same.
+				if count > 0 && count < sampled/planes {
+					bits += float64(count) * max(math.Log2(float64(sampled/planes)/float64(count)), 1)
+				}
+			}
+		}
+		return bits / float64(sampled)
+	}
+	filter, best := TwoPlanes, bitsPerByte(2)
+	if four := bitsPerByte(4); four*clearly < best {
+		filter, best = FourPlanes, four
+	}
+	if best*clearly >= bitsPerByte(1) {
+		return NoFilter, 0
+	}
+	return filter, int(best*float64(len(plain))/8) + int(filter)*tableBytes
+}

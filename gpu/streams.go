@@ -1,0 +1,100 @@
+package gpu
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpufs/gpufs/codec"
+)
+
+// Encode compresses each input, of up to codec.MaxBlockSize bytes, into a standard stream that any decoder of the
+// codec reads. The stream of an input that does not shrink is a few bytes longer than it.
+func (e *Engine) Encode(c codec.Codec, level int, inputs [][]byte) ([][]byte, error) {
+	if err := e.checkCodec(c); err != nil {
+		return nil, err
+	}
+	blocks := make([]codec.Block, len(inputs))
+	for i, plain := range inputs {
+		blocks[i] = codec.Block{Plain: plain, PlainSum: codec.Checksum(plain)}
+	}
+	if err := e.Compress(blocks, codec.Setting{Codec: c, Level: level}); err != nil {
+		return nil, err
+	}
+	streams := make([][]byte, len(inputs))
+	for i, b := range blocks {
+		if streams[i] = b.Stored; b.Codec == codec.None {
+			streams[i] = uncompressedStream(c, b.Plain)
+		}
+	}
+	return streams, nil
+}
+
+// Decode decompresses standard streams, whoever wrote them, given the size of each one's content. A stream that is
+// damaged gets nil, and is named in an error that wraps codec.ErrDamaged; the others are still returned.
+//
+// These formats have no checksum that Decode checks, so damage can also pass as other bytes. Compress and Decompress
+// carry checksums.
+func (e *Engine) Decode(c codec.Codec, streams [][]byte, sizes []int) ([][]byte, error) {
+	if err := e.checkCodec(c); err != nil {
+		return nil, err
+	}
+	if len(sizes) != len(streams) {
+		return nil, fmt.Errorf("there are %d sizes for %d streams; give one for each", len(sizes), len(streams))
+	}
+	blocks := make([]codec.Block, len(streams))
+	for i, size := range sizes {
+		if size < 0 || size > codec.MaxBlockSize {
+			return nil, fmt.Errorf("block %d has %d bytes; sizes go from 0 to %d", i, size, codec.MaxBlockSize)
+		}
+		blocks[i] = codec.Block{Codec: c, Stored: streams[i], StoredSum: codec.Checksum(streams[i]), Plain: make([]byte, size)}
+	}
+	if err := e.Decompress(blocks); err != nil {
+		return nil, err
+	}
+	outputs := make([][]byte, len(blocks))
+	var damaged []error
+	for i, b := range blocks {
+		if b.Err == nil || errors.Is(b.Err, codec.ErrPlainSum) {
+			outputs[i] = b.Plain
+		} else {
+			damaged = append(damaged, fmt.Errorf("block %d: %w", i, b.Err))
+		}
+	}
+	return outputs, errors.Join(damaged...)
+}
+
+func (e *Engine) checkCodec(c codec.Codec) error {
+	if e.program.Encode[c] == nil {
+		return fmt.Errorf("%v is not a stream format; use lz4, zstd or deflate", c)
+	}
+	return nil
+}
+
+// uncompressedStream holds bytes as they are, in the way that each format has for it.
+func uncompressedStream(c codec.Codec, plain []byte) []byte {
+	size := len(plain)
+	switch c {
+	case codec.LZ4:
+		if size < 15 {
+			return append([]byte{byte(size << 4)}, plain...)
+		}
+		return slices.Concat([]byte{0xF0}, bytes.Repeat([]byte{255}, (size-15)/255), []byte{byte((size - 15) % 255)}, plain)
+	case codec.Zstd:
+		// The magic number, a single segment with a four-byte size, and then one raw block that is the last.
+		header := binary.LittleEndian.AppendUint32([]byte{0x28, 0xB5, 0x2F, 0xFD, 0xA0}, uint32(size))
+		return slices.Concat(header, binary.LittleEndian.AppendUint32(nil, uint32(size<<3|1))[:3], plain)
+	}
+	var stream []byte
+	for last := byte(0); last == 0; {
+		length := min(len(plain), 0xFFFF)
+		if length == len(plain) {
+			last = 1
+		}
+		stream = binary.LittleEndian.AppendUint32(append(stream, last), uint32(length)|^uint32(length)<<16)
+		stream, plain = append(stream, plain[:length]...), plain[length:]
+	}
+	return stream
+}

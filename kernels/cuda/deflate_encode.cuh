@@ -1,0 +1,169 @@
+// A raw DEFLATE stream for each block: one block with dynamic codes, or one for each byte plane. Each thread writes
+// the symbols that start in one stripe.
+#pragma once
+#include "bits.cuh"
+#include "deflate_format.cuh"
+#include "huffman.cuh"
+#include "planes.cuh"
+#include "priced.cuh"
+
+struct DeflateFormat : PricedFormat {
+  static constexpr u32 kWindow = kDeflateWindow;
+  static DEVICE u32 gain(u32 length, u32 offset) {
+    return offset <= kDeflateWindow ? PricedFormat::gain(length, offset) : 0;
+  }
+  DEVICE bool is_worth(u32 gain, u32 offset) const { return saves(gain, offset, 5); }
+  static constexpr bool kRepeatsOffsets = false;
+};
+
+DEVICE_TABLE Effort kDeflateEfforts[] = {
+    {4, 1, 2, 16},  {4, 4, 2, 16},  {3, 14, 2, 32}, {3, 20, 2, 32},   {3, 28, 2, 32},
+    {3, 40, 2, 48}, {3, 56, 2, 64}, {3, 80, 2, 96}, {3, 128, 2, 128},
+};
+
+// The three alphabets, one after another.
+constexpr u32 kDistancesAt = kLiteralSymbols, kLengthsAt = kDistancesAt + kDistanceSymbols,
+              kAllSymbols = kLengthsAt + kLengthSymbols;
+
+struct DeflateCodes {
+  u32 counts[kAllSymbols];
+  u8 lengths[kAllSymbols];
+  Code codes[kAllSymbols];
+  HuffmanSpace huffman;
+  u16 runs[kLengthsAt];  // the header's symbols, each with its extra bits above
+  u32 run_count, literal_symbols;
+};
+
+struct DeflateEncoder {
+  union Space {
+    SurveySpace survey;
+    DeflateCodes codes;
+  };
+
+  static DEVICE Encoded encode(const Workbench<DeflateEncoder>& bench, u32 level, bool may_split);
+};
+
+// Calls each(symbol, extra, extra_bits) for this thread's stripe. `index` is its first match that has not ended.
+template <class Each>
+DEVICE void each_symbol(Plane bytes, const Match* matches, u32 count, u32 index, Each each) {
+  u32 begin = thread_index() * kStripe, stop = min(begin + kStripe, bytes.length);
+  NO_UNROLL for (u32 at = begin; at < stop; index++) {
+    Match match = index < count ? matches[index] : Match{};
+    NO_UNROLL for (u32 run_end = index < count ? min(match.start, stop) : stop; at < run_end; at++)
+        each(bytes[at], 0, 0);
+    if (at == stop) break;
+
+    // A long match is several. The last but one leaves enough for the last.
+    u32 piece = match.start + divide_up(at - match.start, kDeflateMaxMatch) * kDeflateMaxMatch;
+    if (piece < min(stop, match.end)) {
+      u32 last_start = match.end - kDeflateMinMatch, next = piece + kDeflateMaxMatch;
+      u32 length = (next < match.end ? min(next, last_start) : match.end) - min(piece, last_start);
+      u32 value = length - kDeflateMinMatch, distance = match.offset - 1;
+      u32 bits = length == kDeflateMaxMatch ? 0 : LengthRanges::extra_bits_of_value(value);
+      each(length == kDeflateMaxMatch ? kLiteralSymbols - 1 : kFirstLength + LengthRanges::symbol(value),
+           low_bits(value, bits), bits);
+      bits = DistanceRanges::extra_bits_of_value(distance);
+      each(kDistancesAt + DistanceRanges::symbol(distance), low_bits(distance, bits), bits);
+    }
+    at = match.end;
+  }
+  if (thread_index() == kMatchThreads - 1) each(kEndOfBlock, 0, 0);
+}
+
+// Every thread must call; it ends in a barrier.
+template <u32 LongestCode>
+DEVICE void make_deflate_code(DeflateCodes& space, u32 first, u32 symbols) {
+  u32 me = thread_index(), *counts = space.counts + first;
+  // Some decoders take only complete codes, and those have two symbols at least.
+  if (barrier_count(me < symbols && counts[me]) < 2 && me < 2) counts[me]++;
+  barrier();
+  u8* lengths = space.lengths + first;
+  huffman_lengths<LongestCode>(counts, symbols, space.huffman, lengths);
+  if (me < symbols)
+    space.codes[first + me] = {reversed(canonical_code(lengths, symbols, me, CodeOrder::kShortFirst), lengths[me]) |
+                               u32(lengths[me]) << 16};
+  barrier();
+}
+
+// For one thread. It lists the code lengths as the header has them, and counts those symbols.
+DEVICE void find_length_runs(DeflateCodes& space) {
+  u32 literal_symbols = kLiteralSymbols, count = 0;
+  while (space.lengths[literal_symbols - 1] == 0) literal_symbols--;
+  u32 total = literal_symbols + kDistanceSymbols;
+  auto length = [&](u32 i) { return space.lengths[i < literal_symbols ? i : i - literal_symbols + kDistancesAt]; };
+  NO_UNROLL for (u32 i = 0, previous = ~0u; i < total;) {
+    u32 value = length(i), run = 1, symbol = value, longest = value == 0 ? 138 : value == previous ? 6 : 1;
+    while (run < longest && i + run < total && length(i + run) == value) run++;
+    if (run >= 3) symbol = value ? kRepeatPrevious : run < shortest_run(kManyZeros) ? kFewZeros : kManyZeros;
+    space.runs[count++] = symbol | (run >= 3 ? run - shortest_run(symbol) : 0) << 8;
+    space.counts[kLengthsAt + symbol]++;
+    i += run >= 3 ? run : 1, previous = value;
+  }
+  space.run_count = count, space.literal_symbols = literal_symbols;
+}
+
+struct DeflateCoder {
+  const Workbench<DeflateEncoder>& bench;
+
+  // Returns the bit where the block ends. If that is beyond the text's length, nothing is written.
+  DEVICE u32 block(u32 bit, Plane bytes, u32 count, bool last) const {
+    DeflateCodes& space = bench.core.encoder.codes;
+    u32 me = thread_index();
+    u32 index = count_below(count, me * kStripe + 1, [&](u32 i) { return bench.matches[i].end; });
+    if (me < kAllSymbols) space.counts[me] = 0;
+    barrier();
+    each_symbol(bytes, bench.matches, count, index,
+                [&](u32 symbol, u32, u32) { atomic_add(&space.counts[symbol], 1); });
+    barrier();
+    NO_UNROLL for (u32 first = 0; first <= kDistancesAt; first += kDistancesAt)
+        make_deflate_code<kDeflateLongestCode>(space, first, first ? kDistanceSymbols : kLiteralSymbols);
+    if (me == 0) find_length_runs(space);
+    barrier();
+    make_deflate_code<kLongestLengthCode>(space, kLengthsAt, kLengthSymbols);
+
+    auto put = [&](auto& writer, u32 symbol, u32 extra, u32 extra_bits) {
+      Code code = space.codes[symbol];
+      writer.put(code.bits() | extra << code.length(), code.length() + extra_bits);
+    };
+    auto put_header = [&](auto& writer) {
+      if (me == 0) {
+        writer.put(last | kDynamicBlock << 1 | (space.literal_symbols - kFirstLength) << 3 |
+                       (kDistanceSymbols - 1) << 8 | (kLengthSymbols - 4) << 13,
+                   17);
+        for (u32 symbol : kLengthSymbolOrder) writer.put(space.lengths[kLengthsAt + symbol], 3);
+      }
+      if (me < space.run_count)
+        put(writer, kLengthsAt + u8(space.runs[me]), space.runs[me] >> 8, run_bits(u8(space.runs[me])));
+    };
+    auto put_body = [&](auto& writer) {
+      each_symbol(bytes, bench.matches, count, index,
+                  [&](u32 symbol, u32 extra, u32 bits) { put(writer, symbol, extra, bits); });
+    };
+    BitCounter header_counter, body_counter;
+    put_header(header_counter), put_body(body_counter);
+    Scanned header = block_scan<Add, kMatchThreads>(bench.core.scan, header_counter.bits);
+    Scanned body = block_scan<Add, kMatchThreads>(bench.core.scan, body_counter.bits);
+    u32 end = bit + header.total + body.total;
+    if (end <= 8 * bench.text.length) {
+      BitWriter header_writer(bench.output(), bit + header.before),
+          body_writer(bench.output(), bit + header.total + body.before);
+      put_header(header_writer), header_writer.finish();
+      put_body(body_writer), body_writer.finish();
+    }
+    barrier();
+    return end;
+  }
+
+  // With planes there are no matches.
+  DEVICE u32 write(u32 count, u32 planes) const {
+    clear_aligned<kMatchThreads>(bench.output(), bench.text.length);
+    u32 bit = 0, blocks = max(planes, 1);
+    NO_UNROLL for (u32 i = 0; i < blocks; i++) bit =
+        block(bit, plane_of(bench.text, i, blocks), count, i + 1 == blocks);
+    return divide_up(bit, 8);
+  }
+};
+
+DEVICE Encoded DeflateEncoder::encode(const Workbench<DeflateEncoder>& bench, u32 level, bool may_split) {
+  return encode_best<DeflateFormat>(bench, DeflateCoder{bench}, kDeflateEfforts[level - 1], may_split);
+}

@@ -1,0 +1,206 @@
+// Decodes any Zstandard frame without a dictionary, whoever wrote it, and is safe on any bytes. It skips a frame's
+// own checksum, since the host has a better one. All threads read the headers, and so agree without talking.
+#pragma once
+#include "zstd_recent.cuh"
+#include "zstd_tables.cuh"
+
+struct ZstdDecoder {
+  // Where the one thread that follows the three states has got to.
+  struct Cursor {
+    u32 bit, states[kFields];
+    u32 count;  // of the sequences that it read in the last round
+  };
+
+  struct Shared {
+    union {
+      RoundSpace round;
+      struct {
+        HuffmanReadSpace huffman_space;
+        FseSpace fse_space;
+      };
+    };
+    // A later block may use these again.
+    HuffmanTable huffman;
+    FseCell tables[kFields][1 << kLargestFseLog];
+    u32 logs[kFields];
+
+    Cursor cursor;
+    u32 sequences_at;
+    WarpEffects effects;
+    u32 job_slot;
+  };
+
+  static constexpr u32 kNoTable = ~0u;
+
+  Bits stream;
+  u32 length;
+  Output out;
+  Shared& shared;
+  u32 reader;
+  RecentOffsets recent{1, 4, 8};
+
+  DEVICE bool run() {
+    bool has_checksum;
+    u32 at = frame_header(has_checksum);
+    if (!at) return false;
+    if (thread_index() < kFields) shared.logs[thread_index()] = kNoTable;
+    if (thread_index() == 0) shared.huffman.log = 0;
+    barrier();
+
+    NO_UNROLL for (bool last = false; !last;) {
+      if (at + 3 > length) return false;
+      u32 header = stream.peek(8 * at, 24), type = header >> 1 & 3, size = header >> 3;
+      u32 end = (at += 3) + (type == kRleBlock ? 1 : size);
+      if (end > length || type > kCompressedBlock) return false;
+      if (!(type == kCompressedBlock ? block(at, end) : out.append(bytes(at), size, type == kRawBlock))) return false;
+      at = end, last = header & 1;
+    }
+    return at + (has_checksum ? 4 : 0) == length;
+  }
+
+  DEVICE const u8* bytes(u32 at) const { return reinterpret_cast<const u8*>(stream.words) + at; }
+
+  DEVICE u32 frame_header(bool& has_checksum) const {
+    u32 descriptor = stream.byte(4), size_flag = descriptor >> 6;
+    bool single_segment = descriptor & 0x20, reserved = descriptor & 0x08;
+    has_checksum = descriptor & 0x04;
+    u32 dictionary_bytes = 1 << (descriptor & 3) >> 1, size_bytes = size_flag ? 1 << size_flag : single_segment;
+    u32 dictionary_at = 5 + !single_segment, size_at = dictionary_at + dictionary_bytes;
+    auto number = [&](u32 at, u32 size) {
+      return size ? stream.peek64(8 * at) << (64 - 8 * size) >> (64 - 8 * size) : 0;
+    };
+    if (stream.words[0] != kZstdMagic || reserved || number(dictionary_at, dictionary_bytes)) return 0;
+    if (size_bytes && number(size_at, size_bytes) + (size_bytes == 2 ? 256 : 0) != out.length) return 0;
+    return size_at + size_bytes;
+  }
+
+  // One warp decodes the literals, to the very end of the output, while another reads the sequences' tables.
+  DEVICE bool block(u32 at, u32 end) {
+    u64 header = stream.peek64(8 * at);
+    u32 type = header & 3, format = header >> 2 & 3, count, size;
+    if (type < kHuffmanLiterals) {
+      count = format % 2 ? low_bits(header >> 4, format == 1 ? 12 : 20) : u8(header) >> 3;
+      at += format % 2 ? 2 + format / 2 : 1, size = type == kRawLiterals ? count : 1;
+    } else {
+      u32 bits = 6 + 4 * max(format, 1);
+      count = low_bits(header >> 4, bits), size = low_bits(header >> (4 + bits), bits), at += (4 + 2 * bits) / 8;
+    }
+    u32 literals_end = at + size;
+    if (literals_end >= end || count > out.length - out.made) return false;
+    u8* room = out.bytes + out.length - count;
+
+    u32 first = stream.byte(literals_end), rest = stream.peek(8 * literals_end + 8, 16);
+    u32 sequences = first < 128 ? first : first < 255 ? (first - 128) << 8 | u8(rest) : rest + 0x7F00;
+    u32 modes_at = literals_end + (first < 128 ? 1 : first < 255 ? 2 : 3);
+    if (sequences ? modes_at >= end : modes_at != end) return false;
+
+    bool sound = true;
+    if (type == kRleLiterals)
+      for (u32 i = thread_index(); i < count; i += kRoundThreads) room[i] = stream.byte(at);
+    if (type >= kHuffmanLiterals && warp_index() == reader) {
+      if (type == kHuffmanLiterals)
+        at = read_huffman_table(stream, at, literals_end, shared.huffman_space, shared.huffman);
+      sound = at && shared.huffman.log &&
+              read_huffman_streams(stream, at, literals_end, format ? 4 : 1, shared.huffman, room, count);
+    }
+    if (sequences && warp_index() == reader + 1) sound = read_tables(modes_at, end);
+    if (barrier_any(!sound)) return false;
+
+    const u8* literals = type == kRawLiterals ? bytes(at) : room;
+    return (!sequences || play_sequences(sequences, literals, count)) && out.append(literals, count);
+  }
+
+  // For one warp. It also reads the first states.
+  DEVICE bool read_tables(u32 at, u32 end) const {
+    u32 modes = stream.byte(at++);
+    if (modes & 3) return false;
+    NO_UNROLL for (u32 field = 0; field < kFields; field++) {
+      const FieldFormat& format = kFieldFormats[field];
+      u32 mode = modes >> (6 - 2 * field) & 3, log = 0;
+      if (mode == kRepeatedTable) {
+        if (shared.logs[field] == kNoTable) return false;
+        continue;
+      } else if (mode == kPredefinedTable) {
+        shared.fse_space.predefine(Field(field)), log = format.predefined_log;
+      } else if (mode == kRleTable) {
+        if (at >= end || stream.byte(at) >= format.symbols) return false;
+        shared.fse_space.give_all_to(stream.byte(at++));
+      } else if (!(at = read_fse_shares(stream, at, end, format.symbols, format.largest_log, shared.fse_space, log))) {
+        return false;
+      }
+      if (lane_index() == 0) shared.logs[field] = log;
+      build_fse_decoder(shared.fse_space, log, format.extra_bits, shared.tables[field]);
+    }
+
+    u32 bit = last_bit(stream, at, end);
+    if (bit < 8 * at + shared.logs[0] + shared.logs[1] + shared.logs[2]) return false;
+    if (lane_index() == 0) {
+      for (u32 field = 0; field < kFields; field++)
+        bit -= shared.logs[field], shared.cursor.states[field] = stream.peek(bit, shared.logs[field]);
+      shared.cursor.bit = bit, shared.sequences_at = at;
+    }
+    return true;
+  }
+
+  DEVICE bool play_sequences(u32 left, const u8*& literals, u32& literals_left) {
+    u32 first_bit = 8 * shared.sequences_at, bit = shared.cursor.bit;
+    NO_UNROLL while (left) {
+      u32 window_word = excess(bit / 32 + 1, kWindowWords);
+      load_window(shared.round, stream, length, window_word);
+      if (thread_index() == reader * kWarp) follow_states(32 * window_word, min(left, kRoundSequences), left);
+      barrier();
+      u32 count = shared.cursor.count;
+      bit = shared.cursor.bit, left -= count;
+      if (count == 0 || bit < first_bit) return false;
+
+      RawSequence mine[kRoundShare];
+      UNROLL for (u32 i = 0; i < kRoundShare; i++) {
+        u32 index = thread_index() * kRoundShare + i;
+        mine[i] = index < count ? read_values(shared.round.read[index]) : RawSequence{};
+      }
+      resolve_offsets(mine, recent, shared.effects);
+      if (!out.play(mine, literals, literals_left)) return false;
+    }
+    return bit == first_bit;
+  }
+
+  // The serial part, kept as short as can be: it notes each sequence's symbols and where its extra bits lie, and
+  // skips those. It stops early at the window's end.
+  DEVICE void follow_states(u32 window_bit, u32 wanted, u32 left) const {
+    Cursor& cursor = shared.cursor;
+    Bits window{shared.round.window};
+    i32 bit = cursor.bit - window_bit;
+    u32 literal = cursor.states[kLiteralLength], offset = cursor.states[kOffset], match = cursor.states[kMatchLength];
+    u32 count = 0, stepping = min(wanted, left - 1);
+    NO_UNROLL for (;; count++) {
+      FseCell l = shared.tables[kLiteralLength][literal], o = shared.tables[kOffset][offset],
+              m = shared.tables[kMatchLength][match];
+      FseCell sum{l.packed + o.packed + m.packed};
+      i32 next = bit - sum.all_bits();
+      u64 note = bit | l.symbol() << 16 | u64((o.packed >> 16) | (m.packed & 0xFFFF0000)) << 32;
+      if (count == stepping || next < 0) {
+        // No states follow a block's last sequence.
+        if (next += sum.state_bits(); count == left - 1 && count < wanted && next >= 0)
+          shared.round.read[count++] = note, bit = next;
+        break;
+      }
+      shared.round.read[count] = note;
+      u32 bits = window.peek32(bit = next);
+      offset = o.next_base() + low_bits(bits, o.state_bits());
+      match = m.next_base() + low_bits(bits >> o.state_bits(), m.state_bits());
+      literal = l.next_base() + low_bits(bits >> (o.state_bits() + m.state_bits()), l.state_bits());
+    }
+    cursor = {window_bit + bit, {literal, offset, match}, count};
+  }
+
+  DEVICE RawSequence read_values(u64 note) const {
+    Bits window{shared.round.window};
+    u32 bit = u16(note);
+    auto value = [&](Field field, u32 symbol) {
+      u32 bits = kFieldFormats[field].extra_bits[symbol % kMostFseSymbols];
+      return kFieldFormats[field].base[symbol % kMostFseSymbols] + window.peek(bit -= bits, bits);
+    };
+    u32 offset = min(value(kOffset, note >> 32), RecentOffsets::kBias), match_length = value(kMatchLength, note >> 48);
+    return {value(kLiteralLength, note >> 16), match_length + kZstdMinMatch, offset};
+  }
+};

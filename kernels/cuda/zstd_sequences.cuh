@@ -1,0 +1,222 @@
+// Writes the sequences section of a Zstandard block.
+#pragma once
+#include "zstd_literals.cuh"
+
+// A sequence as it is coded. It takes the place of its Match.
+struct alignas(8) CodedSequence {
+  u16 literal_length, match_length;
+  u32 offset_value : 18, literal_symbol : 6, match_symbol : 6;
+
+  DEVICE u32 symbol(Field field) const {
+    return field == kLiteralLength ? literal_symbol : field == kOffset ? highest_bit(offset_value) : match_symbol;
+  }
+};
+
+struct SequencesSpace {
+  u32 counts[kFields][kMostFseSymbols];
+  u8 extra_bits[kFields][kMostFseSymbols];
+  FseSpace fse[kFields];
+  FseEncoder tables[kFields];
+  TableMode modes[kFields];
+  Description descriptions[kFields];
+  u16 entries[kFields][kMatchThreads + 1];  // the states with which each thread starts
+};
+
+DEVICE u32 length_symbol(Field field, u32 value) {
+  const FieldFormat& format = kFieldFormats[field];
+  return value < sizeof format.symbol_of ? format.symbol_of[value] : format.symbols - 1 - 16 + highest_bit(value);
+}
+
+// Turns the matches into coded sequences, counts their symbols, gathers the literals, and returns how many those are.
+//
+// The decoder keeps three recent offsets, which looks serial. But the first is just the previous match's. The second
+// is what the first was when it last changed, and the third what the second was when a match last took neither. So
+// two scans for the latest such event find them for all matches at once.
+DEVICE u32 code_sequences(Text text, Match* matches, u32 count, u8* literals, SequencesSpace& space, ScanSpace& scan) {
+  u32 me = thread_index();
+  if (me < kFields * kMostFseSymbols) {
+    u32 field = me / kMostFseSymbols, symbol = me % kMostFseSymbols;
+    space.counts[field][symbol] = 0, space.extra_bits[field][symbol] = kFieldFormats[field].extra_bits[symbol];
+  }
+  Match carried{0, 1, 0};
+  u32 carried_second = 4, carried_third = 8, gathered = 0;
+  auto latest = [&](bool happens, u32 value, u32& carry) {
+    Scanned event = block_scan<Max, kMatchThreads>(scan, happens ? (me + 1) << 16 | value : 0);
+    u32 before = event.before ? u16(event.before) : carry;
+    carry = event.total ? u16(event.total) : carry;
+    return before;
+  };
+
+  NO_UNROLL for (u32 tile = 0; tile < count; tile += kMatchThreads) {
+    bool exists = tile + me < count;
+    Match previous = me && exists ? matches[tile + me - 1] : carried, match = exists ? matches[tile + me] : carried;
+    carried = matches[min(tile + kMatchThreads, count) - 1];
+    u32 run = exists ? match.start - previous.end : 0, offset = match.offset, first = previous.offset;
+
+    // Without literals the first offset cannot be named, and the others' names move down.
+    bool moves = exists && (offset != first || run == 0);
+    u32 second = latest(moves, first, carried_second);
+    u32 third = latest(moves && offset != second, second, carried_third);
+    u32 value = !moves                            ? 1
+                : offset == second                ? 1 + (run > 0)
+                : offset == third                 ? 2 + (run > 0)
+                : offset == first - 1 && run == 0 ? 3
+                                                  : offset + 3;
+
+    Scanned place = block_scan<Add, kMatchThreads>(scan, run);
+    copy_literals(text, previous.end, run, literals, gathered + place.before);
+    gathered += place.total;
+    if (exists) {
+      u32 length = match.end - match.start - kZstdMinMatch;
+      CodedSequence coded{u16(run), u16(length), value, length_symbol(kLiteralLength, run),
+                          length_symbol(kMatchLength, length)};
+      reinterpret_cast<CodedSequence*>(matches)[tile + me] = coded;
+      UNROLL for (u32 field = 0; field < kFields; field++)
+          atomic_add(&space.counts[field][coded.symbol(Field(field))], 1);
+    }
+  }
+  for (u32 i = me; i < text.length - carried.end; i += kMatchThreads)
+    literals[gathered + i] = text.byte(carried.end + i);
+  barrier();
+  return gathered + text.length - carried.end;
+}
+
+// For one warp. It picks the cheapest of one symbol, the predefined table, and a table fitted to the block.
+DEVICE void make_table(Field field, u32 count, SequencesSpace& space) {
+  const FieldFormat& format = kFieldFormats[field];
+  const u32* counts = space.counts[field];
+  FseSpace& fse = space.fse[field];
+  Description& description = space.descriptions[field];
+  u32 lane = lane_index(), low = ballot(counts[lane]), high = ballot(counts[kWarp + lane]);
+  u32 distinct = bit_count(low) + bit_count(high), log = 0, size = 1;
+  TableMode mode = kRleTable;
+  description.clear();
+
+  if (distinct == 1) {
+    u32 only = trailing_zeros64(low | u64(high) << 32);
+    fse.give_all_to(only);
+    if (lane == 0) description.bytes[0] = only;
+  } else {
+    mode = kDescribedTable;
+    // Few symbols gain nothing from many cells, and their states would be slow to forget.
+    log = min(max(highest_bit(count) - 1, highest_bit(distinct) + 1), highest_bit(distinct) + 6);
+    log = min(max(log, 5), format.largest_log);
+    fit_fse(counts, count, log, fse);
+    if (lane == 0) {
+      BitWriter out(description.bytes, 0);
+      describe_fse(fse, log, out);
+      out.finish();
+      size = divide_up(out.position(description.bytes), 8);
+    }
+    size = shuffle(size, 0);
+    u32 fitted = 8 * size + fse_cost(counts, log, [&](u32 symbol) { return fse.cells(symbol); });
+    auto predefined = [&](u32 symbol) { return format.predefined[symbol] < 0 ? 1 : format.predefined[symbol]; };
+    if (fse_cost(counts, format.predefined_log, predefined) <= fitted) {
+      warp_barrier();
+      fse.predefine(field);
+      mode = kPredefinedTable, log = format.predefined_log, size = 0;
+    }
+  }
+  if (lane == 0) space.modes[field] = mode, description.size = size;
+  space.tables[field].build(fse, log);
+}
+
+// The sequences are written last first, so many by each thread.
+struct Shares {
+  u32 count, each;
+
+  DEVICE u32 end(u32 thread) const { return excess(count, thread * each); }
+  DEVICE u32 stop(u32 thread) const { return end(thread + 1); }
+};
+
+template <class Writer>
+DEVICE u32 advance(const FseEncoder& table, u32 state, u32 symbol, bool is_first, Writer& out) {
+  return is_first ? table.start(symbol) : table.step(state, symbol, out);
+}
+
+// Finds the states with which each thread starts. `symbols` is room for a byte for each field of each sequence.
+//
+// Each state depends on the one before, but forgets it in time, since each step shifts bits out. So a thread follows
+// one field through a few shares from a guess, and again from its neighbour's result until none changes.
+DEVICE void find_entry_states(const CodedSequence* sequences, Shares shares, u8* symbols, SequencesSpace& space) {
+  constexpr u32 kSharesEach = 4, kFollowers = kMatchThreads / kSharesEach;
+  static_assert(kFields * kMaxMatches <= kMaxBlock);
+  for (u32 i = thread_index(); i < shares.count; i += kMatchThreads) {
+    CodedSequence s = sequences[i];
+    UNROLL for (u32 field = 0; field < kFields; field++) symbols[field * shares.count + i] = s.symbol(Field(field));
+  }
+  barrier();
+
+  u32 field = min(thread_index() / kFollowers, kFields - 1), first = thread_index() % kFollowers * kSharesEach;
+  bool follows = thread_index() < kFields * kFollowers && shares.end(first) > 0, changed = follows;
+  const FseEncoder& table = space.tables[field];
+  u16* entries = space.entries[field];
+  u32 entry = 1 << table.log;
+  BitCounter ignored;
+  do {
+    NO_UNROLL for (u32 share = first, state = entry; changed && share < first + kSharesEach; share++) {
+      for (u32 i = shares.end(share); i-- > shares.stop(share);)
+        state = advance(table, state, symbols[field * shares.count + i], i == shares.count - 1, ignored);
+      entries[share + 1] = state;
+    }
+    barrier();
+    if ((changed = follows && first > 0 && entries[first] != entry)) entry = entries[first];
+  } while (barrier_any(changed));
+}
+
+// Writes this thread's share.
+template <class Writer>
+DEVICE void put_sequences(const CodedSequence* sequences, Shares shares, const SequencesSpace& space, Writer& out) {
+  u32 me = thread_index(), states[kFields];
+  UNROLL for (u32 field = 0; field < kFields; field++) states[field] = space.entries[field][me];
+  NO_UNROLL for (u32 i = shares.end(me); i-- > shares.stop(me);) {
+    CodedSequence s = sequences[i];
+    auto step = [&](Field field) {
+      states[field] = advance(space.tables[field], states[field], s.symbol(field), i == shares.count - 1, out);
+    };
+    step(kOffset), step(kMatchLength), step(kLiteralLength);
+    // Each base is a multiple of its range, so the extra bits are the value's low ones.
+    auto extra = [&](u32 value, u32 bits) { out.put(low_bits(value, bits), bits); };
+    extra(s.literal_length, space.extra_bits[kLiteralLength][s.literal_symbol]);
+    extra(s.match_length, space.extra_bits[kMatchLength][s.match_symbol]);
+    extra(s.offset_value, s.symbol(kOffset));
+    if (i == 0) {
+      auto finish = [&](Field field) { space.tables[field].end(states[field], out); };
+      finish(kMatchLength), finish(kOffset), finish(kLiteralLength);
+      out.put(1, 1);
+    }
+  }
+}
+
+// Returns where the section ends. If that is at the limit or beyond, nothing is written.
+DEVICE u32 write_sequences(const CodedSequence* sequences, u32 count, u8* out, u32 at, u32 limit, u8* spare,
+                           SequencesSpace& space, ScanSpace& scan) {
+  static_assert(kMaxMatches < 0x7F00, "more would need a count of three bytes");
+  if (count == 0) return at + 1;
+  u32 me = thread_index();
+  Shares shares{count, divide_up(count, kMatchThreads)};
+  // The spare memory held the literals.
+  barrier();
+  find_entry_states(sequences, shares, spare, space);
+  BitCounter counter;
+  put_sequences(sequences, shares, space, counter);
+  Scanned bits = block_scan<Add, kMatchThreads>(scan, counter.bits);
+
+  u32 count_size = count < 128 ? 1 : 2, stream_at = at + count_size + 1;
+  u32 section_end = stream_at + divide_up(bits.total, 8);
+  for (const Description& description : space.descriptions) section_end += description.size;
+  if (section_end >= limit) return section_end;
+
+  if (me == 0) {
+    u32 modes = space.modes[kLiteralLength] << 6 | space.modes[kOffset] << 4 | space.modes[kMatchLength] << 2;
+    put_header(out, at, (count < 128 ? count : (128 + count / 256) | count % 256 << 8) | modes << 8 * count_size);
+  }
+  for (const Description& description : space.descriptions) {
+    put_description(out, stream_at, description);
+    stream_at += description.size;
+  }
+  BitWriter writer(out, 8 * stream_at + bits.before);
+  put_sequences(sequences, shares, space, writer);
+  writer.finish();
+  return section_end;
+}

@@ -1,0 +1,147 @@
+// Reads the tables of a Zstandard block, and its Huffman-coded literals. Each function is for one warp, whose lanes
+// all read the same headers. Positions are bytes of the stream, unless they are called bits, and zero means damage.
+#pragma once
+#include "bits.cuh"
+#include "fse.cuh"
+
+// The two bit counts are placed so that the cells of three tables can be added up at once.
+struct FseCell {
+  u32 packed;
+
+  DEVICE u32 state_bits() const { return packed & 0xFF; }
+  DEVICE u32 all_bits() const { return packed >> 8 & 0xFF; }  // the state's, and the symbol's extra bits
+  DEVICE u32 symbol() const { return packed >> 16 & 63; }
+  DEVICE u32 next_base() const { return packed >> 22; }
+};
+
+// extra_bits may be null.
+DEVICE void build_fse_decoder(FseSpace& space, u32 log, const u8* extra_bits, FseCell* table) {
+  lay_out_fse(space, log, [&](u32 cell, u32 symbol, u32 rank) {
+    u32 state = space.cells(symbol) + rank, bits = log - highest_bit(state);
+    u32 all_bits = bits + (extra_bits ? extra_bits[symbol] : 0);
+    table[cell] = {bits | all_bits << 8 | symbol << 16 | ((state << bits) - (1 << log)) << 22};
+  });
+}
+
+// Reads a table's description into the shares, and returns where it ends.
+DEVICE u32 read_fse_shares(Bits stream, u32 at, u32 end, u32 symbols, u32 largest_log, FseSpace& space, u32& log) {
+  space.give_all_to(kMostFseSymbols);
+  warp_barrier();
+  u32 bit = 8 * at + 4, symbol = 0;
+  if ((log = stream.peek(8 * at, 4) + 5) > largest_log) return 0;
+  NO_UNROLL for (u32 left = 1 << log; left > 0;) {
+    if (symbol >= symbols || bit >= 8 * end) return 0;
+    u32 bits = highest_bit(left + 1) + 1, short_values = (1 << bits) - 1 - (left + 1), value = stream.peek(bit, bits);
+    if (low_bits(value, bits - 1) < short_values) {
+      value = low_bits(value, --bits);
+    } else if (value >> (bits - 1)) {
+      value -= short_values;
+    }
+    if (lane_index() == 0) space.share[symbol] = value - 1;
+    bit += bits, symbol++, left -= value ? value - 1 : 1;
+    NO_UNROLL for (u32 zeros = 3; value == 1 && zeros == 3 && symbol < symbols; bit += 2) symbol += zeros =
+        stream.peek(bit, 2);
+  }
+  return bit <= 8 * end ? divide_up(bit, 8) : 0;
+}
+
+// A stream that is read backwards starts below the highest set bit of its last byte.
+DEVICE u32 last_bit(Bits stream, u32 at, u32 end) {
+  return at < end && stream.byte(end - 1) ? 8 * (end - 1) + highest_bit(stream.byte(end - 1)) : 0;
+}
+
+struct HuffmanTable {
+  u16 cells[1 << kZstdLongestCode];  // a symbol, and its length above
+  u32 log;                           // zero until a block has had a code
+};
+
+struct HuffmanReadSpace {
+  u8 weights[256];
+  FseSpace fse;
+  FseCell table[1 << kWeightsLog];
+};
+
+// Returns how many weights there are.
+DEVICE u32 read_compressed_weights(Bits stream, u32 at, u32 end, HuffmanReadSpace& space) {
+  u32 log;
+  if (!(at = read_fse_shares(stream, at, end, kZstdLongestCode + 2, kWeightsLog, space.fse, log))) return 0;
+  build_fse_decoder(space.fse, log, nullptr, space.table);
+  u32 bit = last_bit(stream, at, end);
+  if (bit < 8 * at + 2 * log) return 0;
+  bit -= 2 * log;
+  // Two states take turns until one lacks the bits to go on.
+  FseCell turn = space.table[stream.peek(bit + log, log)], other = space.table[stream.peek(bit, log)];
+  NO_UNROLL for (u32 count = 0; count < 254; count++) {
+    if (lane_index() == 0) space.weights[count] = turn.symbol(), space.weights[count + 1] = other.symbol();
+    if (bit < 8 * at + turn.state_bits()) return count + 2;
+    bit -= turn.state_bits();
+    FseCell next = space.table[turn.next_base() + stream.peek(bit, turn.state_bits())];
+    turn = other, other = next;
+  }
+  return 0;
+}
+
+// Returns where the description ends.
+DEVICE u32 read_huffman_table(Bits stream, u32 at, u32 end, HuffmanReadSpace& space, HuffmanTable& table) {
+  u32 lane = lane_index(), header = stream.byte(at++), count = header - 127;
+  u32 description_end = at + (header < 128 ? header : divide_up(count, 2));
+  if (description_end > end) return 0;
+  if (header < 128) {
+    count = read_compressed_weights(stream, at, description_end, space);
+  } else {
+    for (u32 i = lane; i < count; i += kWarp) space.weights[i] = stream.byte(at + i / 2) >> (i % 2 ? 0 : 4) & 15;
+  }
+  warp_barrier();
+
+  // The last weight is what fills the code up.
+  u32 filled = 0;
+  for (u32 i = lane; i < count; i += kWarp) filled += 1 << space.weights[i] >> 1;
+  if (!(filled = warp_total<Add>(filled))) return 0;
+  u32 log = highest_bit(filled) + 1, rest = (1 << log) - filled;
+  if (log > kZstdLongestCode || bit_count(rest) != 1) return 0;
+  if (lane == 0) space.weights[count] = highest_bit(rest) + 1, table.log = log;
+  warp_barrier();
+
+  NO_UNROLL for (u32 weight = 1, cell = 0; weight <= log; weight++) {
+    u32 cells_each = 1 << (weight - 1);
+    NO_UNROLL for (u32 first = 0; first <= count; first += kWarp) {
+      bool mine = first + lane <= count && space.weights[first + lane] == weight;
+      u32 lanes = ballot(mine), start = cell + cells_each * bit_count(lanes & lanes_below());
+      for (u32 i = 0; mine && i < cells_each; i++) table.cells[start + i] = (first + lane) | (log + 1 - weight) << 8;
+      cell += cells_each * bit_count(lanes);
+    }
+  }
+  warp_barrier();
+  return description_end;
+}
+
+// For one lane. A frame's headers come first, so there are always 64 bits before a stream.
+DEVICE bool read_huffman_stream(Bits stream, u32 at, u32 end, const HuffmanTable& table, u8* out, u32 count) {
+  constexpr u32 kPerLoad = 64 / kZstdLongestCode;
+  u32 bit = last_bit(stream, at, end), shift = 32 - table.log;
+  NO_UNROLL for (u32 done = 0; done < count && bit >= 8 * at; done += kPerLoad) {
+    u64 ahead = stream.peek64(bit - 64);
+    UNROLL for (u32 i = 0; i < kPerLoad; i++) {
+      u32 cell = table.cells[u32(ahead >> 32) >> shift];
+      ahead <<= cell >> 8;
+      if (done + i < count) out[done + i] = cell, bit -= cell >> 8;
+    }
+  }
+  return bit == 8 * at;
+}
+
+// Reads one stream or four, with a lane for each.
+DEVICE bool read_huffman_streams(Bits stream, u32 at, u32 end, u32 streams, const HuffmanTable& table, u8* out,
+                                 u32 count) {
+  u32 lane = lane_index(), each = divide_up(count, streams), my_at = at + 2 * (streams - 1), my_end = end;
+  if (my_at > end || each * (streams - 1) > count) return false;
+  for (u32 s = 0; s + 1 < streams; s++) {
+    u32 size = stream.peek(8 * (at + 2 * s), 16);
+    if (s < lane) my_at += size;
+    if (s == lane) my_end = my_at + size;
+  }
+  bool sound =
+      lane >= streams || (my_end <= end && read_huffman_stream(stream, my_at, my_end, table, out + lane * each,
+                                                               lane + 1 < streams ? each : count - lane * each));
+  return !ballot(!sound);
+}
