@@ -178,3 +178,38 @@ func TestOtherUsersGetFilesButNotControl(t *testing.T) {
 		require.Contains(t, execute(t, asNobody(binary, command, m.point)).stderr, "belongs to another user")
 	}
 }
+
+func TestCodecsMixInOneStore(t *testing.T) {
+	m, data := mounted(t), append(sample.Text.Make(1, 3<<20), sample.BFloat16.Make(1, 3<<20+1)...)
+	options, sizes := []string{"codec=none", "codec=lz4", "codec=deflate", "filter=none", "level=3", "level=9"}, map[string]int64{}
+	for _, option := range options {
+		m.options = []string{option}
+		m.remount()
+		before := m.stats().Stored
+		m.write(option, data)
+		sizes[option] = m.stats().Stored - before
+	}
+	require.IsDecreasing(t, []int64{sizes["codec=none"], sizes["codec=lz4"], sizes["filter=none"], sizes["level=3"], sizes["level=9"]})
+	for _, engine := range []string{"engine=auto", "engine=cpu"} {
+		m.options = []string{engine}
+		m.remount()
+		for _, option := range options {
+			m.requireHas(option, data)
+		}
+	}
+}
+
+func TestBenchSaysWhatWouldBeSaved(t *testing.T) {
+	dir := tempDir(t)
+	require.Contains(t, gpufs(t, "bench", dir).stderr, "no data to try")
+	require.Contains(t, gpufs(t, "bench", dir+"/missing").stderr, "no such file")
+	require.NoError(t, os.WriteFile(dir+"/random", sample.Random.Make(1, 300000), 0o644))
+	require.NoError(t, syscall.Mkfifo(dir+"/pipe", 0o644))
+	require.Contains(t, gpufs(t, "bench", dir).ok(t), "hardly compresses")
+
+	require.NoError(t, os.WriteFile(dir+"/text", sample.Text.Make(1, 1<<20), 0o644))
+	report := gpufs(t, "bench", dir).ok(t)
+	require.Contains(t, report, "from 1.3 MiB in 2 files")
+	require.Regexp(t, `cpu +zstd +3 +2\.\d\d `, report)
+	require.Regexp(t, `Mount with -o codec=\w+,level=\d to save about 7\d\d\.\d KiB`, report)
+}

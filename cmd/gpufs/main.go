@@ -23,7 +23,7 @@ func main() {
 		// What goes wrong before this is found by cobra, and is wrong usage.
 		PersistentPreRun: func(*cobra.Command, []string) { started = true },
 	}
-	root.AddCommand(mountCommand(), unmountCommand(), statsCommand(), fsckCommand(), compactCommand())
+	root.AddCommand(mountCommand(), unmountCommand(), statsCommand(), fsckCommand(), compactCommand(), benchCommand())
 
 	command, err := root.ExecuteC()
 	if err == nil {

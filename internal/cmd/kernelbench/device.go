@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/bench"
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/launch"
 	"github.com/gpufs/gpufs/internal/peers"
@@ -17,9 +18,9 @@ var haveGPU bool
 func asIs(c cuda.Context) cuda.Context { return c }
 
 func findGPU() {
-	_, err := onBench(asIs, func(b *bench) result {
+	_, err := onRig(asIs, func(b *rig) bench.Result {
 		fmt.Printf("%s, through %s\n", b.Card().Name, cuda.Binding)
-		return result{}
+		return bench.Result{}
 	})
 	if haveGPU = err == nil; !haveGPU {
 		leaveOut("the GPU", err)
@@ -32,20 +33,20 @@ func deviceContenders(settings []codec.Setting) []contender {
 		return nil
 	}
 	var contenders []contender
-	add := func(name string, wrap func(cuda.Context) cuda.Context, run func(b *bench, data []byte, batch int) result) {
-		contenders = append(contenders, contender{name, func(data []byte, batch int) (result, error) {
-			return onBench(wrap, func(b *bench) result { return run(b, data, batch) })
+	add := func(name string, wrap func(cuda.Context) cuda.Context, run func(b *rig, data []byte, batch int) bench.Result) {
+		contenders = append(contenders, contender{name, func(data []byte, batch int) (bench.Result, error) {
+			return onRig(wrap, func(b *rig) bench.Result { return run(b, data, batch) })
 		}})
 	}
 	for _, setting := range settings {
-		ours := func(b *bench, data []byte, batch int) result { return timeKernels(b, data, batch, setting) }
+		ours := func(b *rig, data []byte, batch int) bench.Result { return timeKernels(b, data, batch, setting) }
 		add("kernels "+label(setting), asIs, ours)
 		add("64 KiB card "+label(setting), cuda.AsSmallCard, ours)
 	}
 	if nv, err := peers.LoadNvCOMP(settings[0].Codec); err != nil {
 		leaveOut("nvCOMP", err)
 	} else {
-		add("nvCOMP "+settings[0].Codec.String(), asIs, func(b *bench, data []byte, batch int) result { return timeNvCOMP(b, nv, data, batch) })
+		add("nvCOMP "+settings[0].Codec.String(), asIs, func(b *rig, data []byte, batch int) bench.Result { return timeNvCOMP(b, nv, data, batch) })
 	}
 	return contenders
 }
@@ -53,7 +54,7 @@ func deviceContenders(settings []codec.Setting) []contender {
 func blockCount(data []byte) int         { return (len(data) + blockSize - 1) / blockSize }
 func blockLength(data []byte, i int) int { return min(blockSize, len(data)-i*blockSize) }
 
-func timeKernels(b *bench, data []byte, batch int, setting codec.Setting) (r result) {
+func timeKernels(b *rig, data []byte, batch int, setting codec.Setting) (r bench.Result) {
 	program, err := launch.Load(b)
 	if b.check(err); b.err != nil {
 		return r
@@ -82,9 +83,9 @@ func timeKernels(b *bench, data []byte, batch int, setting codec.Setting) (r res
 		})
 	}
 
-	r.compress = timeKernel(program.Encode[setting.Codec])
+	r.Compress = timeKernel(program.Encode[setting.Codec])
 	all.Plain = b.upload(make([]byte, len(data)))
-	r.decompress = timeKernel(program.Decode[setting.Codec], program.Join)
+	r.Decompress = timeKernel(program.Decode[setting.Codec], program.Join)
 
 	decoded := b.download(all.Plain, len(data))
 	for _, job := range launch.JobsIn(b.download(all.Jobs, len(table))) {
@@ -92,15 +93,15 @@ func timeKernels(b *bench, data []byte, batch int, setting codec.Setting) (r res
 			copy(decoded[job.PlainAt:], data[job.PlainAt:][:job.PlainLength])
 			job.StoredLength = job.PlainLength
 		}
-		r.stored += int(job.StoredLength)
+		r.Stored += int(job.StoredLength)
 	}
 	if !bytes.Equal(data, decoded) {
-		b.check(errWrongBytes)
+		b.check(bench.ErrWrongBytes)
 	}
 	return r
 }
 
-func timeNvCOMP(b *bench, nv *peers.NvCOMP, data []byte, batch int) (r result) {
+func timeNvCOMP(b *rig, nv *peers.NvCOMP, data []byte, batch int) (r bench.Result) {
 	blocks := blockCount(data)
 	tempBytes, bound, err := nv.Sizes(min(batch, blocks), blockSize)
 	b.check(err)
@@ -131,15 +132,15 @@ func timeNvCOMP(b *bench, nv *peers.NvCOMP, data []byte, batch int) (r result) {
 		return p
 	}
 
-	r.compress = b.time(blocks, batch, func(first, count int) error { return nv.Compress(part(first, count), 0) })
-	r.decompress = b.time(blocks, batch, func(first, count int) error { return nv.Decompress(part(first, count), 0) })
+	r.Compress = b.time(blocks, batch, func(first, count int) error { return nv.Compress(part(first, count), 0) })
+	r.Decompress = b.time(blocks, batch, func(first, count int) error { return nv.Decompress(part(first, count), 0) })
 
 	sizes := b.download(all.StoredSizes, 8*blocks)
 	for i := range blocks {
-		r.stored += min(int(binary.LittleEndian.Uint64(sizes[8*i:])), blockLength(data, i))
+		r.Stored += min(int(binary.LittleEndian.Uint64(sizes[8*i:])), blockLength(data, i))
 	}
 	if !bytes.Equal(data, b.download(decoded, len(data))) {
-		b.check(errWrongBytes)
+		b.check(bench.ErrWrongBytes)
 	}
 	return r
 }

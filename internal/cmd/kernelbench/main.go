@@ -14,9 +14,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/bench"
 	"github.com/gpufs/gpufs/internal/hostmem"
 )
 
@@ -33,15 +33,9 @@ var (
 	ptxFile    = flag.String("ptx", "", "kernels to time in place of the built-in ones")
 )
 
-// result is one row. Times are for the whole file, one batch after another.
-type result struct {
-	stored               int
-	compress, decompress time.Duration
-}
-
 type contender struct {
 	name string
-	run  func(data []byte, batchBlocks int) (result, error)
+	run  func(data []byte, batchBlocks int) (bench.Result, error)
 }
 
 func main() {
@@ -106,7 +100,7 @@ func run() error {
 					return fmt.Errorf("%s: %w", c.name, err)
 				}
 				size := float64(len(data))
-				fmt.Printf("%6.3f %9.1f %11.1f\n", size/float64(r.stored), size/float64(r.compress), size/float64(r.decompress))
+				fmt.Printf("%6.3f %9.1f %11.1f\n", size/float64(r.Stored), size/float64(r.Compress), size/float64(r.Decompress))
 			}
 		}
 		hostmem.Unmap(data)
@@ -146,20 +140,6 @@ func readBlocks(path string) ([]byte, error) {
 	}
 	_, err = file.ReadAt(data, 0)
 	return data, err
-}
-
-// median runs the pass once to warm up, and then times it.
-func median(pass func() (time.Duration, error)) (time.Duration, error) {
-	times := make([]time.Duration, 1+max(*rounds, 1))
-	for i := range times {
-		var err error
-		if times[i], err = pass(); err != nil {
-			return 0, err
-		}
-	}
-	times = times[1:]
-	slices.Sort(times)
-	return times[len(times)/2], nil
 }
 
 func leaveOut(what string, err error) {

@@ -6,31 +6,32 @@ import (
 	"os"
 	"time"
 
+	"github.com/gpufs/gpufs/internal/bench"
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/kernels"
 )
 
-// bench is a context for one row. It keeps the first error, and does nothing after it.
-type bench struct {
+// rig is a context for one row. It keeps the first error, and does nothing after it.
+type rig struct {
 	cuda.Context
 	start, end cuda.Event
 	err        error
 }
 
-func onBench(wrap func(cuda.Context) cuda.Context, run func(*bench) result) (result, error) {
+func onRig(wrap func(cuda.Context) cuda.Context, run func(*rig) bench.Result) (bench.Result, error) {
 	ptx := kernels.PTX()
 	if *ptxFile != "" {
 		text, err := os.ReadFile(*ptxFile)
 		if err != nil {
-			return result{}, err
+			return bench.Result{}, err
 		}
 		ptx = string(text)
 	}
 	context, err := cuda.Open(*device, ptx)
 	if err != nil {
-		return result{}, err
+		return bench.Result{}, err
 	}
-	b := &bench{Context: wrap(context)}
+	b := &rig{Context: wrap(context)}
 	b.start, err = context.NewEvent()
 	b.check(err)
 	b.end, err = context.NewEvent()
@@ -39,15 +40,15 @@ func onBench(wrap func(cuda.Context) cuda.Context, run func(*bench) result) (res
 	return r, errors.Join(b.err, context.Close())
 }
 
-func (b *bench) check(err error) { b.err = cmp.Or(b.err, err) }
+func (b *rig) check(err error) { b.err = cmp.Or(b.err, err) }
 
-func (b *bench) allocate(size int) cuda.Pointer {
+func (b *rig) allocate(size int) cuda.Pointer {
 	p, err := b.Allocate(max(size, 1))
 	b.check(err)
 	return p
 }
 
-func (b *bench) upload(data []byte) cuda.Pointer {
+func (b *rig) upload(data []byte) cuda.Pointer {
 	p := b.allocate(len(data) + blockSize)
 	if b.err == nil {
 		b.check(b.CopyUp(p, data, 0))
@@ -55,7 +56,7 @@ func (b *bench) upload(data []byte) cuda.Pointer {
 	return p
 }
 
-func (b *bench) download(from cuda.Pointer, size int) []byte {
+func (b *rig) download(from cuda.Pointer, size int) []byte {
 	data := make([]byte, size)
 	if b.err == nil {
 		b.check(b.CopyDown(data, from, 0))
@@ -64,11 +65,11 @@ func (b *bench) download(from cuda.Pointer, size int) []byte {
 }
 
 // time returns how long all the blocks take, a batch at a time with no overlap between batches.
-func (b *bench) time(blocks, batch int, queue func(first, count int) error) time.Duration {
+func (b *rig) time(blocks, batch int, queue func(first, count int) error) time.Duration {
 	if b.err != nil {
 		return 0
 	}
-	spent, err := median(func() (time.Duration, error) {
+	spent, err := bench.Median(*rounds, func() (time.Duration, error) {
 		b.check(b.Record(b.start, 0))
 		for first := 0; first < blocks; first += batch {
 			b.check(queue(first, min(batch, blocks-first)))

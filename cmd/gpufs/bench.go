@@ -1,0 +1,134 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/bench"
+	"github.com/gpufs/gpufs/internal/hostmem"
+)
+
+// sampleSize is enough for a batch on each of the GPU's lanes. The CPU alone gets a quarter, so that it ends soon.
+const sampleSize = 128 << 20
+
+func benchCommand() *cobra.Command {
+	var device int
+	command := &cobra.Command{
+		Use:   "bench [PATH…]",
+		Short: "Show the ratio and speed of each codec and engine on your own files",
+		Long: "Compress a sample of the files under each PATH, or the current directory, with each codec and engine, and\n" +
+			"say what would be saved and which setting to use. It needs no mount, and changes nothing.",
+		Example: "  gpufs bench /data/checkpoints",
+		RunE: func(_ *cobra.Command, paths []string) error {
+			if len(paths) == 0 {
+				paths = []string{"."}
+			}
+			return runBench(paths, device)
+		},
+	}
+	command.Flags().IntVar(&device, "device", 0, "which GPU")
+	return command
+}
+
+// trial is one row of the table.
+type trial struct {
+	setting codec.Setting
+	bench.Result
+}
+
+func runBench(paths []string, device int) error {
+	memory, err := hostmem.Map(sampleSize)
+	if err != nil {
+		return err
+	}
+	up, down, noGPU := bench.Link(device, memory)
+	if noGPU != nil {
+		memory = memory[:sampleSize/4]
+	}
+	sample, err := bench.Draw(paths, memory)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("A sample of %s, from %s in %d files.\n", humanBytes(int64(sample.Bytes)), humanBytes(sample.TotalBytes), sample.Files)
+	if sample.Unreadable > 0 {
+		fmt.Printf("%d files, folders or blocks could not be read, and are left out.\n", sample.Unreadable)
+	}
+
+	var engine *gpu.Engine
+	if noGPU == nil {
+		engine, noGPU = gpu.Open(gpu.Options{Device: device, Pinned: memory})
+	}
+	if noGPU != nil {
+		fmt.Println("No GPU:", printable(noGPU.Error()))
+	} else {
+		fmt.Printf("%s; its link copies %.1f GB/s up and %.1f GB/s down.\n", engine.Name(), sampleSize/float64(up), sampleSize/float64(down))
+	}
+	fmt.Printf("Speeds are GB/s from memory to memory, with all checks; the CPU has %d cores.\n\n", runtime.GOMAXPROCS(0))
+	fmt.Printf("%-7s %-8s %5s %7s %9s %11s %11s\n", "engine", "codec", "level", "ratio", "compress", "decompress", "would save")
+
+	batch := min(len(sample.Blocks), sampleSize/4/codec.MaxBlockSize)
+	trials, err := tryEngine("cpu", codec.CPU{}, bench.Plan{BatchBlocks: batch, Callers: 1}, sample)
+	if noGPU == nil && err == nil {
+		trials, err = tryEngine("gpu", engine, bench.Plan{BatchBlocks: batch, Callers: 4, Rounds: 3}, sample)
+		err = errors.Join(err, engine.Close())
+	}
+	if err != nil {
+		return err
+	}
+
+	best := recommend(trials, sample.Bytes)
+	if best.setting.Codec == codec.None {
+		fmt.Println("\nThis data hardly compresses. Keep it on a plain filesystem, or mount with -o codec=none.")
+	} else {
+		fmt.Printf("\nMount with -o codec=%v,level=%d to save about %s of %s.\n",
+			best.setting.Codec, best.setting.Level, humanBytes(best.saving(sample)), humanBytes(sample.TotalBytes))
+	}
+	return nil
+}
+
+func (t trial) saving(sample bench.Sample) int64 {
+	return int64(float64(sample.TotalBytes) * (1 - float64(t.Stored)/float64(sample.Bytes)))
+}
+
+func tryEngine(name string, engine codec.Engine, plan bench.Plan, sample bench.Sample) (trials []trial, err error) {
+	for _, c := range []codec.Codec{codec.LZ4, codec.Zstd, codec.Deflate} {
+		for _, level := range []int{codec.MinLevel, codec.DefaultLevel, 6, codec.MaxLevel} {
+			t := trial{setting: codec.Setting{Codec: c, Level: level, Filter: true}}
+			if t.Result, err = plan.Engine(engine, t.setting, sample.Blocks); err != nil {
+				return nil, fmt.Errorf("%v level %d on the %s: %w", c, level, name, err)
+			}
+			size := float64(sample.Bytes)
+			fmt.Printf("%-7s %-8v %5d %7.2f %9.2f %11.2f %11s\n", name, c, level,
+				size/float64(t.Stored), size/float64(t.Compress), size/float64(t.Decompress), humanBytes(t.saving(sample)))
+			trials = append(trials, t)
+		}
+	}
+	return trials, nil
+}
+
+// recommend takes the default, unless a setting that is not much slower is clearly smaller, or a faster one as small.
+func recommend(trials []trial, plainBytes int) trial {
+	var usual trial
+	for _, t := range trials {
+		if t.setting == codec.Default() {
+			usual = t
+		}
+	}
+	best := usual
+	for _, t := range trials {
+		smaller := t.Stored < usual.Stored*96/100 && t.Compress < 2*usual.Compress
+		faster := t.Stored <= usual.Stored*101/100 && t.Compress < usual.Compress*2/3
+		if smaller && t.Stored < best.Stored || faster && best == usual {
+			best = t
+		}
+	}
+	if best.Stored > plainBytes*98/100 {
+		return trial{}
+	}
+	return best
+}
