@@ -23,7 +23,8 @@ type tree struct {
 	pagesChecked bool // by the one writer
 }
 
-var bucketName = []byte("gpufs")
+// Eight bytes keep the bucket's header aligned, so bbolt reads it in place and does not copy it for each lookup.
+var bucketName = []byte("metadata")
 
 const (
 	// lastKey follows every other key, so each of them has a successor. Its value is the store's id, and the

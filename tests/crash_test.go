@@ -70,7 +70,7 @@ func TestKillsLoseNothingAcknowledged(t *testing.T) {
 		m.signal(pid, syscall.SIGKILL)
 		writers.Wait()
 		_ = errors.Join(log.Close(), root.Close()) // the mount is dead
-		m.options[0] = "memory=32M," + ioModes[round%len(ioModes)]
+		m.options[len(m.options)-1] = "memory=32M," + ioModes[round%len(ioModes)]
 		require.Contains(t, m.tryMount().stderr, "cleared the mount that a dead daemon left")
 
 		for writer := range acknowledged {

@@ -35,6 +35,11 @@ var (
 	ioModes = []string{"io=auto", "io=cached", "io=direct"}
 )
 
+var raceDetector = func() bool {
+	info, _ := debug.ReadBuildInfo()
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}()
+
 func TestMain(m *testing.M) {
 	if err := setUp(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
@@ -54,7 +59,7 @@ func setUp() (err error) {
 	}
 	binary = filepath.Join(scratch, "gpufs")
 	build := exec.Command("go", "build", "-o", binary)
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if raceDetector {
 		build.Args = append(build.Args, "-race")
 		// A daemon in the background has nowhere to report a race, but its death fails the test.
 		err = os.Setenv("GORACE", "halt_on_error=1 atexit_sleep_ms=0")
@@ -125,6 +130,10 @@ type mount struct {
 func unmounted(t *testing.T, options ...string) *mount {
 	dir := tempDir(t)
 	m := &mount{t: t, store: filepath.Join(dir, "store"), point: filepath.Join(dir, "mnt"), options: options}
+	if raceDetector {
+		// The detector makes Zstandard, which has no goroutines of its own here, take most of the time.
+		m.options = append([]string{"codec=lz4"}, options...)
+	}
 	require.NoError(t, os.Mkdir(m.point, 0o755))
 	return m
 }

@@ -3,6 +3,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"log/slog"
 	"slices"
@@ -22,6 +23,9 @@ const (
 	firstPause   = 30 * time.Second
 	longestPause = 30 * time.Minute
 )
+
+// A GPU that has had no batch for this long is closed, which gives its memory back, until the next batch.
+const restAfter = 3 * time.Minute
 
 // Device is what the Engine needs of a gpu.Engine.
 type Device interface {
@@ -53,6 +57,7 @@ type Engine struct {
 type session struct {
 	device Device
 	users  sync.WaitGroup
+	idle   *time.Timer
 }
 
 type work struct {
@@ -78,7 +83,9 @@ func (e *Engine) connect() error {
 		e.backOff()
 		return err
 	}
-	e.current, e.name = &session{device: device}, device.Name()
+	s := &session{device: device}
+	s.idle = time.AfterFunc(restAfter, func() { e.rest(s) })
+	e.current, e.name = s, device.Name()
 	e.log.Info("using the GPU", "name", e.name)
 	return nil
 }
@@ -102,6 +109,7 @@ func (e *Engine) acquire(blocks []codec.Block, needsWork func(*codec.Block) bool
 	defer e.mu.Unlock()
 	if e.current != nil {
 		e.current.users.Add(1)
+		e.current.idle.Reset(restAfter)
 	} else if !e.opening && !e.now().Before(e.retryAt) {
 		e.opening = true
 		// The outcome is kept, for stats.
@@ -119,9 +127,25 @@ func (e *Engine) giveUp(s *session, cause error) {
 		return
 	}
 	e.log.Error("the GPU has failed, so the CPU takes over; no data is affected", "error", cause, "retry_in", e.pause)
-	e.current, e.problem, e.opening = nil, cause.Error(), true
-	e.past = sum(e.past, s.device.Counters())
+	e.problem = cause.Error()
 	e.backOff()
+	e.disconnect(s)
+}
+
+func (e *Engine) rest(s *session) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.current == s {
+		e.log.Info("giving the GPU's memory back while it is idle")
+		e.disconnect(s)
+	}
+}
+
+// disconnect closes the device in the background, once its batches are done.
+func (e *Engine) disconnect(s *session) {
+	s.idle.Stop()
+	e.current, e.opening = nil, true
+	e.past = sum(e.past, s.device.Counters())
 	go func() {
 		s.users.Wait()
 		err := s.device.Close()
@@ -129,6 +153,7 @@ func (e *Engine) giveUp(s *session, cause error) {
 		defer e.mu.Unlock()
 		// A driver that does not let go of one context is not given another.
 		if e.opening = err != nil; err != nil {
+			e.problem = cmp.Or(e.problem, err.Error())
 			e.log.Error("the GPU stays unused until the next mount", "error", err)
 		}
 	}()
@@ -189,7 +214,7 @@ type Work struct {
 
 func (w *work) load() Work { return Work{w.compressed.Load(), w.decompressed.Load()} }
 
-// Status is what an Engine has done, and whether it has a GPU now.
+// Status is what an Engine has done, and whether it works on a GPU. One that is resting counts.
 type Status struct {
 	OnGPU     bool
 	GPUName   string
@@ -204,10 +229,10 @@ func (e *Engine) Status() Status {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	s := Status{
-		OnGPU: e.current != nil, GPUName: e.name, Problem: e.problem, Device: e.past,
+		OnGPU: e.open != nil && e.problem == "", GPUName: e.name, Problem: e.problem, Device: e.past,
 		CPU: e.onCPU.load(), GPU: e.onGPU.load(), Fallbacks: e.fallbacks.Load(),
 	}
-	if s.Device.DeviceBytes = 0; s.OnGPU {
+	if s.Device.DeviceBytes = 0; e.current != nil {
 		s.Device = sum(s.Device, e.current.device.Counters())
 	}
 	return s

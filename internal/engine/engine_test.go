@@ -32,7 +32,7 @@ func (d failingDevice) Decompress(blocks []codec.Block) error {
 }
 
 func (failingDevice) Name() string           { return "test" }
-func (failingDevice) Counters() gpu.Counters { return gpu.Counters{} }
+func (failingDevice) Counters() gpu.Counters { return gpu.Counters{DeviceBytes: 1} }
 func (failingDevice) Close() error           { return nil }
 
 const largeBatch = smallestGPUBatch/codec.MaxBlockSize + 1
@@ -71,7 +71,7 @@ func TestOnlyLargeBatchesGoToTheGPU(t *testing.T) {
 	e := startWith(t, failingDevice{afterCompress: sound, afterDecompress: sound})
 	roundTrip(t, e, 1)
 	roundTrip(t, e, largeBatch)
-	require.Equal(t, Status{OnGPU: true, GPUName: "test", CPU: Work{1, 1}, GPU: Work{largeBatch, largeBatch}}, e.Status())
+	require.Equal(t, Status{OnGPU: true, GPUName: "test", CPU: Work{1, 1}, GPU: Work{largeBatch, largeBatch}, Device: gpu.Counters{DeviceBytes: 1}}, e.Status())
 }
 
 func TestFailedBatchIsRedoneOnTheCPU(t *testing.T) {
@@ -129,4 +129,24 @@ func TestFullGPUIsTriedAgainLater(t *testing.T) {
 	roundTrip(t, e, largeBatch)
 	require.Eventually(t, func() bool { return e.Status().OnGPU }, time.Minute, time.Millisecond)
 	require.Empty(t, e.Status().Problem)
+}
+
+func TestIdleGPUIsGivenBackAndTakenAgain(t *testing.T) {
+	var opens atomic.Int32
+	e, err := Start(func() (Device, error) {
+		opens.Add(1)
+		return failingDevice{afterCompress: sound, afterDecompress: sound}, nil
+	}, slog.New(slog.DiscardHandler))
+	require.NoError(t, err)
+	e.mu.Lock()
+	e.current.idle.Reset(0)
+	e.mu.Unlock()
+	require.Eventually(t, func() bool { return e.Status().Device.DeviceBytes == 0 }, time.Minute, time.Millisecond)
+	require.True(t, e.Status().OnGPU)
+
+	for e.Status().GPU.Compressed == 0 {
+		roundTrip(t, e, largeBatch)
+	}
+	require.EqualValues(t, 2, opens.Load())
+	require.Zero(t, e.Status().Fallbacks)
 }
