@@ -133,7 +133,9 @@ func TestFallocate(t *testing.T) {
 	file = m.open("preallocated", os.O_RDWR)
 	require.NoError(t, fallocate(unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 100, 10*blockSize))
 	require.NoError(t, fallocate(unix.FALLOC_FL_ZERO_RANGE, int64(len(text))-5, 10))
-	require.Less(t, m.stat("preallocated").Blocks, m.stat("plain").Blocks*3/4)
+	// Until their commit, the blocks at the edges count uncompressed.
+	require.NoError(t, file.Sync())
+	require.Less(t, m.stat("preallocated").Blocks, m.stat("plain").Blocks*6/10)
 	hole, err := file.Seek(0, unix.SEEK_HOLE)
 	require.NoError(t, errors.Join(err, file.Close()))
 	require.EqualValues(t, blockSize, hole)
