@@ -42,7 +42,7 @@ func compress(b *Block, setting Setting) {
 		return
 	}
 	encode := formats[setting.Codec].encode
-	room := slices.Grow(b.Stored[:0], len(b.Plain))[:len(b.Plain)]
+	room := slices.Grow(b.Room(), len(b.Plain))[:len(b.Plain)]
 	size := encode(room[:len(room)-1], setting.Level, b.Plain)
 	b.Filter = NoFilter
 

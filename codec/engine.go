@@ -41,3 +41,12 @@ func CheckSizes(blocks []Block) error {
 func (b *Block) KeepPlain() {
 	b.Codec, b.Filter, b.Stored, b.StoredSum = None, NoFilter, b.Plain, b.PlainSum
 }
+
+// Room returns the empty slice to which an engine appends the stored form. That is Stored's memory, unless KeepPlain
+// has made it the plain bytes themselves.
+func (b *Block) Room() []byte {
+	if cap(b.Stored) > 0 && len(b.Plain) > 0 && &b.Stored[:1][0] == &b.Plain[0] {
+		return nil
+	}
+	return b.Stored[:0]
+}

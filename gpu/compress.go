@@ -72,7 +72,7 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 			continue
 		}
 		b.Codec, b.Filter, b.StoredSum = setting.Codec, job.Filter, job.StoredSum^uint32(job.Filter)
-		b.Stored = append(b.Stored[:0], l.staging[job.StoredAt:][:job.StoredLength]...)
+		b.Stored = append(b.Room(), l.staging[job.StoredAt:][:job.StoredLength]...)
 		if codec.Checksum(b.Stored) != b.StoredSum {
 			return 0, fmt.Errorf("the GPU returned wrong bytes: block %d changed on its way to the host", i)
 		}

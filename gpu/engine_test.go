@@ -251,3 +251,16 @@ func TestHungDeviceBlocksNobody(t *testing.T) {
 	require.Eventually(t, func() bool { return e.inDriver.Load() == 0 }, time.Minute, time.Millisecond)
 	e.options.Timeout = time.Minute
 }
+
+// A block that was kept plain has its input as its Stored, which a second call must not write into.
+func TestCompressingAgainLeavesTheInputAlone(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		for _, e := range []codec.Engine{start(t, opener, Options{}), codec.CPU{}} {
+			blocks := plainBlocks(sample.Text.Make(1, 5000))
+			require.NoError(t, e.Compress(blocks, codec.Setting{Level: 1}))
+			require.NoError(t, e.Compress(blocks, codec.Default()))
+			require.Equal(t, codec.Zstd, blocks[0].Codec)
+			require.Equal(t, sample.Text.Make(1, 5000), blocks[0].Plain)
+		}
+	})
+}
