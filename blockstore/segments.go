@@ -12,7 +12,7 @@ import (
 
 const (
 	smallestSegment = 512 << 10
-	usualSegment    = 8 << 20
+	usualSegment    = 2 << 20
 	largestSegment  = 64 << 20
 	mostOpenReaders = 256
 )
@@ -69,7 +69,7 @@ func OpenSegments(disk Disk, space *Space, next uint64) (*Segments, error) {
 
 // limit grows with the store: cleaning needs room for one segment, which should be a small part of it.
 func (s *Segments) limit() int64 {
-	return min(max(s.bytes/32, min(s.diskSize/64, usualSegment), smallestSegment), largestSegment)
+	return min(max(s.bytes/64, min(s.diskSize/64, usualSegment), smallestSegment), largestSegment)
 }
 
 // Append writes the payloads and returns their places. Each pins its segment until Settle is called for it.
