@@ -7,21 +7,28 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/inquiry"
 	"github.com/gpufs/gpufs/volume"
 )
 
 func (f *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	a, err := f.volume.Attr(inoOf(&in.InHeader))
-	return f.attr(out, a, err)
+	a, private, err := f.attrFor(&in.InHeader)
+	status := f.attr(out, a, err)
+	if private {
+		out.SetTimeout(0)
+	}
+	return status
 }
 
 func (f *filesystem) Statx(_ <-chan struct{}, in *fuse.StatxIn, out *fuse.StatxOut) fuse.Status {
-	a, err := f.volume.Attr(inoOf(&in.InHeader))
+	a, private, err := f.attrFor(&in.InHeader)
 	if err != nil {
 		return f.status(err)
 	}
 	var basic fuse.Attr
-	out.SetTimeout(f.fillAttr(&basic, a))
+	if timeout := f.fillAttr(&basic, a); !private {
+		out.SetTimeout(timeout)
+	}
 	stamp := func(t time.Time) fuse.SxTime { return fuse.SxTime{Sec: uint64(t.Unix()), Nsec: uint32(t.Nanosecond())} }
 	out.Statx = fuse.Statx{
 		Mask: unix.STATX_BASIC_STATS | unix.STATX_BTIME, Blksize: basic.Blksize, Nlink: a.Links, Uid: a.UID, Gid: a.GID,
@@ -74,7 +81,10 @@ func (f *filesystem) reply(room, value []byte, err error) (uint32, fuse.Status) 
 }
 
 func (f *filesystem) GetXAttr(_ <-chan struct{}, header *fuse.InHeader, name string, room []byte) (uint32, fuse.Status) {
-	value, err := f.volume.Xattr(inoOf(header), name)
+	value, isInquiry, err := inquiry.Answer(f.volume, inoOf(header), name)
+	if !isInquiry {
+		value, err = f.volume.Xattr(inoOf(header), name)
+	}
 	return f.reply(room, value, err)
 }
 

@@ -21,11 +21,14 @@ const (
 )
 
 func (f *filesystem) open(ino volume.Ino, flags uint32, out *fuse.OpenOut) fuse.Status {
+	access := flags & syscall.O_ACCMODE
+	if ino.InSnapshot() && access != syscall.O_RDONLY {
+		return fuse.EROFS
+	}
 	file, err := f.volume.OpenFile(ino)
 	if err != nil {
 		return f.status(err)
 	}
-	access := flags & syscall.O_ACCMODE
 	h := &handle{
 		File: file, ino: ino, mappable: access == syscall.O_RDWR,
 		direct: f.io == IODirect || f.io == IOAuto && access == syscall.O_WRONLY,
@@ -38,7 +41,11 @@ func (f *filesystem) open(ino volume.Ino, flags uint32, out *fuse.OpenOut) fuse.
 }
 
 func (f *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	return f.open(inoOf(&in.InHeader), in.Flags, out)
+	status := f.open(inoOf(&in.InHeader), in.Flags, out)
+	if status.Ok() && in.Flags&syscall.O_ACCMODE == syscall.O_RDONLY {
+		f.noteCopier(f.handles.get(out.Fh), in.Pid)
+	}
+	return status
 }
 
 func (f *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
@@ -105,8 +112,7 @@ func (f *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (ui
 func (f *filesystem) dropPrivileges(ino volume.Ino, setID bool) error {
 	dropped, err := f.volume.DropPrivileges(ino, setID)
 	if dropped {
-		const attributesOnly = -1
-		f.server.InodeNotify(uint64(ino), attributesOnly, 0)
+		f.forgetAttr(ino)
 	}
 	return err
 }

@@ -59,6 +59,12 @@ func (f *filesystem) status(err error) fuse.Status {
 	return fuse.EIO
 }
 
+// forgetAttr has the kernel ask for an inode's attributes again.
+func (f *filesystem) forgetAttr(ino volume.Ino) {
+	const attributesOnly = -1
+	f.server.InodeNotify(uint64(ino), attributesOnly, 0)
+}
+
 func inoOf(header *fuse.InHeader) volume.Ino { return volume.Ino(header.NodeId) }
 
 // fillAttr returns how long the kernel may keep the attributes.

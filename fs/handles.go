@@ -22,6 +22,7 @@ type openInode struct {
 	handles, mappable int // guarded by the table
 	// cached stays set once any handle may have put pages in the cache.
 	cached atomic.Bool
+	copier atomic.Uint32 // the pid of a cp that has opened it
 }
 
 type handleTable struct {
@@ -77,4 +78,13 @@ func (t *handleTable) mayHaveDirtyPages(ino volume.Ino) bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return t.inodes[ino] != nil && t.inodes[ino].mappable > 0
+}
+
+func (t *handleTable) copierOf(ino volume.Ino) (pid uint32) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if inode := t.inodes[ino]; inode != nil {
+		return inode.copier.Load()
+	}
+	return 0
 }

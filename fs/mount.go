@@ -59,6 +59,7 @@ func Probe() error {
 
 // Server is a mounted volume.
 type Server struct {
+	fuse *fuse.Server
 	done chan struct{}
 }
 
@@ -73,7 +74,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 		}
 		return nil, fmt.Errorf("cannot mount on %s (%s); %s", mountpoint, strings.TrimSpace(err.Error()), cure)
 	}
-	s := &Server{done: make(chan struct{})}
+	s := &Server{fuse: server, done: make(chan struct{})}
 	go func() {
 		server.Serve()
 		close(s.done)
@@ -81,6 +82,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 	if err := server.WaitMount(); err != nil {
 		return nil, errors.Join(fmt.Errorf("the new mount does not work: %w; run gpufs fsck on its store", err), server.Unmount())
 	}
+	v.OnResize(f.forgetAttr)
 	widenReadAhead(mountpoint)
 	return s, nil
 }
@@ -120,3 +122,8 @@ func widenReadAhead(mountpoint string) {
 
 // Done is closed once the mount is gone, and its last request is answered.
 func (s *Server) Done() <-chan struct{} { return s.done }
+
+// SnapshotChanged tells the kernel that a snapshot has come or gone.
+func (s *Server) SnapshotChanged(name string) {
+	s.fuse.EntryNotify(uint64(volume.SnapshotsDirectory), name)
+}

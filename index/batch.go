@@ -13,12 +13,15 @@ const partSize = 1 << 20
 // Batch gathers the changes of one commit. It is safe for concurrent use.
 type Batch struct {
 	index   *Index
+	commit  uint64
 	changes map[key]*change
 }
 
-// NewBatch starts a batch. Two that are open at once must not change the same key, unless the later commit's
+// NewBatch starts the batch of a commit. Two that are open at once must not change the same key, unless the later commit's
 // change also comes later.
-func (x *Index) NewBatch() *Batch { return &Batch{index: x, changes: map[key]*change{}} }
+func (x *Index) NewBatch(commit uint64) *Batch {
+	return &Batch{index: x, commit: commit, changes: map[key]*change{}}
+}
 
 func (b *Batch) set(k key, value []byte) {
 	c := &change{k, value}
@@ -28,14 +31,10 @@ func (b *Batch) set(k key, value []byte) {
 	b.index.overlay.ReplaceOrInsert(c)
 }
 
-func sortByKey(changes []*change) {
-	slices.SortFunc(changes, func(a, b *change) int { return cmp.Compare(a.key, b.key) })
-}
-
 // Parts returns the batch as the journal holds it. Nothing may be added to it any more.
 func (b *Batch) Parts() [][]byte {
 	changes := slices.Collect(maps.Values(b.changes))
-	sortByKey(changes)
+	slices.SortFunc(changes, func(a, b *change) int { return cmp.Compare(a.key, b.key) })
 	var parts [][]byte
 	var part partWriter
 	for _, c := range changes {
@@ -71,11 +70,11 @@ func (x *Index) Replay(commit uint64, parts ...[]byte) error {
 		}
 		changes = append(changes, some...)
 	}
-	b := x.NewBatch()
+	b := x.NewBatch(commit)
 	for _, c := range changes {
 		b.set(c.key, c.value)
 	}
-	x.Committed(commit, b)
+	x.Committed(b)
 	return nil
 }
 

@@ -14,8 +14,8 @@ type MapPage [MapPageSize]BlockID
 
 // A page is written as runs of consecutive ids: holes before the run, its length, and its first id as the
 // difference from where the last run ended.
-func (p *MapPage) encode() []byte {
-	w, end, nextID := newValue(), 0, BlockID(0)
+func (p *MapPage) encode(birth uint64) []byte {
+	w, end, nextID := newValue(birth), 0, BlockID(0)
 	for start := 0; start < len(p); start++ {
 		if p[start] == 0 {
 			continue
@@ -72,7 +72,16 @@ func (r Reader) MapPages(ino Ino, first, last int64, each func(number int64, pag
 	})
 }
 
+// MapPageIsIn reports whether a page of a file's map exists, and has not changed since a snapshot.
+func (r Reader) MapPageIsIn(s Snapshot, ino Ino, number int64) (bool, error) {
+	if ino > s.LastIno {
+		return false, nil
+	}
+	value, err := r.get(mapKey(ino, number))
+	return value != nil && birthOf(value) <= s.Commit, err
+}
+
 // SetMapPage stores a page, or removes it if it is all holes.
 func (b *Batch) SetMapPage(ino Ino, number int64, page *MapPage) {
-	b.set(mapKey(ino, number), page.encode())
+	b.set(mapKey(ino, number), page.encode(b.commit))
 }

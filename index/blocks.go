@@ -15,8 +15,24 @@ type Block struct {
 	StoredSum, PlainSum uint32
 	Codec               codec.Codec
 	Filter              codec.Filter
-	// References counts the places in maps that name the block. It is zero for a block that does not exist.
+	Recipe              Recipe
+	// References counts the places in maps, past and present, that name the block. It is zero for a block that does not exist.
 	References uint64
+}
+
+// Recipe stands for the setting that a block was written under. Settings that compress alike have the same.
+type Recipe uint8
+
+// RecipeOf takes a setting that has passed its check.
+func RecipeOf(s codec.Setting) Recipe {
+	if s.Codec == codec.None {
+		return 0
+	}
+	recipe := Recipe(s.Level) | Recipe(s.Codec)<<5
+	if s.Filter && s.Codec != codec.LZ4 {
+		recipe |= 1 << 4
+	}
+	return recipe
 }
 
 const blockPageSize = 64
@@ -28,7 +44,7 @@ type blockPage [blockPageSize]Block
 const (
 	entryMoved     = 1 << iota // segment and offset follow
 	entryResized               // plain size follows
-	entryRecoded               // codec and filter follow
+	entryRecoded               // codec, filter and recipe follow
 	entryRecounted             // references follow
 	entryFlags     = 1<<iota - 1
 )
@@ -43,7 +59,7 @@ func (p *blockPage) encode() []byte {
 	if present == 0 {
 		return nil
 	}
-	w, last := newValue().uint(present), Block{References: 1}
+	w, last := newValue(0).uint(present), Block{References: 1}
 	for _, b := range p {
 		if b.References == 0 {
 			continue
@@ -58,9 +74,9 @@ func (p *blockPage) encode() []byte {
 			w[flagsAt] |= entryResized
 			w = w.uint(uint64(b.PlainSize))
 		}
-		if b.Codec != last.Codec || b.Filter != last.Filter {
+		if b.Codec != last.Codec || b.Filter != last.Filter || b.Recipe != last.Recipe {
 			w[flagsAt] |= entryRecoded
-			w = w.uint(uint64(b.Codec)).uint(uint64(b.Filter))
+			w = w.uint(uint64(b.Codec)).uint(uint64(b.Filter)).uint(uint64(b.Recipe))
 		}
 		if b.References != last.References {
 			w[flagsAt] |= entryRecounted
@@ -88,7 +104,7 @@ func (p *blockPage) decode(c change) error {
 			b.PlainSize = uint32(r.upTo(codec.MaxBlockSize))
 		}
 		if flags&entryRecoded != 0 {
-			b.Codec, b.Filter = codec.Codec(r.upTo(255)), codec.Filter(r.upTo(255))
+			b.Codec, b.Filter, b.Recipe = codec.Codec(r.upTo(255)), codec.Filter(r.upTo(255)), Recipe(r.upTo(255))
 		}
 		if flags&entryRecounted != 0 {
 			b.References = r.uint()

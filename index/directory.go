@@ -11,8 +11,8 @@ type Entry struct {
 
 const typeShift = 12
 
-func (e Entry) value() writer {
-	return newValue().uint(uint64(e.Ino)).uint(uint64(e.Type >> typeShift))
+func (e Entry) value(birth uint64) writer {
+	return newValue(birth).uint(uint64(e.Ino)).uint(uint64(e.Type >> typeShift))
 }
 
 func readEntry(value []byte) (Entry, *reader) {
@@ -49,8 +49,8 @@ func (r Reader) Entries(dir Ino, from uint64, each func(Entry) error) error {
 
 // SetEntry stores an entry. One that replaces another must have its offset.
 func (b *Batch) SetEntry(dir Ino, e Entry) {
-	b.set(nameKey(dir, e.Name), e.value().uint(e.Offset))
-	b.set(tableListing.with(uint64(dir)).with(e.Offset), e.value().text(e.Name))
+	b.set(nameKey(dir, e.Name), e.value(b.commit).uint(e.Offset))
+	b.set(tableListing.with(uint64(dir)).with(e.Offset), e.value(b.commit).text(e.Name))
 }
 
 // DeleteEntry removes an entry.

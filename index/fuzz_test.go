@@ -10,14 +10,16 @@ import (
 )
 
 func sampleBatch() *Batch {
-	b, now := InMemory().NewBatch(), time.Unix(1700000000, 5)
+	b, now := InMemory().NewBatch(1), time.Unix(1700000000, 5)
 	b.SetInode(1, &Inode{Mode: 0o120777, Links: 1, Size: 3, Target: "abc", Atime: now, Mtime: time.Unix(-5, 7), Ctime: now, Birth: now})
 	b.SetEntry(1, Entry{Name: "name", Ino: 2, Type: 0o100000, Offset: 3})
 	b.SetMapPage(1, 0, &MapPage{0: 5, 1: 6, 9: 2, 255: 1 << 50})
 	b.SetXattr(1, "user.a", []byte("value"))
 	b.SetOrphan(1, true)
 	b.SetSegment(1, Segment{10, 1, 2})
-	b.SetTotals(Totals{1, 2, 3, 4, 5, 6})
+	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false})
+	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5})
+	b.set(historyKey(mapKey(1, 1), 2), (&MapPage{7}).encode(1))
 	table := b.BlockTable()
 	for id, block := range map[BlockID]Block{
 		1: {Segment: 1, StoredSize: 10, PlainSize: 4096, Codec: codec.LZ4, References: 1},
@@ -37,13 +39,13 @@ func FuzzRecords(f *testing.F) {
 	f.Fuzz(func(t *testing.T, value []byte) {
 		c := change{"k", value}
 		if inode, err := decodeInode(c); err == nil {
-			again, err := decodeInode(change{"k", inode.encode()})
+			again, err := decodeInode(change{"k", inode.encode(1)})
 			require.NoError(t, err)
 			require.Equal(t, inode, again)
 		}
 		var page, pageAgain MapPage
 		if page.decode(c) == nil && page != (MapPage{}) {
-			require.NoError(t, pageAgain.decode(change{"k", page.encode()}))
+			require.NoError(t, pageAgain.decode(change{"k", page.encode(1)}))
 			require.Equal(t, page, pageAgain)
 		}
 		var blocks, blocksAgain blockPage
@@ -68,6 +70,12 @@ func FuzzParts(f *testing.F) {
 		_, segmentsErr := x.Segments()
 		_, _, lookupErr := x.Lookup(1, "name")
 		_, _, xattrErr := x.Xattr(1, "user.a")
+		_, snapshotsErr := x.Snapshots()
+		blocksOf := func(r Record) error {
+			_, err := r.Blocks()
+			return err
+		}
+		errs = append(errs, snapshotsErr, x.Differences(1, blocksOf), x.MapVersions(func(v Version) error { return blocksOf(v.Record) }))
 		errs = append(errs, err, segmentsErr, lookupErr, xattrErr,
 			x.Inodes(func(Ino, Inode) error { return nil }),
 			x.Orphans(func(Ino) error { return nil }),

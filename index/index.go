@@ -8,7 +8,6 @@ package index
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 	"sync"
@@ -32,18 +31,22 @@ type Index struct {
 	// overlay has the newest change of each key that the tree does not have yet.
 	overlay *btree.BTreeG[*change]
 	// unflushed has the newest committed change of each such key.
-	unflushed          map[key]*change
+	unflushed          *btree.BTreeG[*change]
 	committed, flushed uint64
 }
 
 func newIndex(path string, id [16]byte, t *tree, commit uint64) *Index {
+	less := func(a, b *change) bool { return a.key < b.key }
 	x := &Index{
-		id: id, path: path, tree: t, committed: commit, flushed: commit, unflushed: map[key]*change{},
-		overlay: btree.NewG(32, func(a, b *change) bool { return a.key < b.key }),
+		id: id, path: path, tree: t, committed: commit, flushed: commit,
+		overlay: btree.NewG(32, less), unflushed: btree.NewG(32, less),
 	}
-	x.source = x
+	x.source = layered{x, x.overlay}
 	return x
 }
+
+// Durable returns a reader that sees a change only once it is committed.
+func (x *Index) Durable() Reader { return Reader{layered{x, x.unflushed}} }
 
 // InMemory returns an empty index with no file.
 func InMemory() *Index { return newIndex("", [16]byte{}, nil, 0) }
@@ -89,7 +92,7 @@ func (x *Index) Close() error {
 func (x *Index) Progress() (commit uint64, backlog int) {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
-	return x.committed, len(x.unflushed)
+	return x.committed, x.unflushed.Len()
 }
 
 // Usage returns the bytes of the file that hold records, and those that it takes on the disk.
@@ -102,12 +105,14 @@ func (x *Index) Usage() (live, used int64) {
 	return x.tree.usage()
 }
 
-// Committed says that the batch is in the journal, under that number. Commits come in order.
-func (x *Index) Committed(commit uint64, b *Batch) {
+// Committed says that the batch is in the journal. Commits come in order.
+func (x *Index) Committed(b *Batch) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	maps.Copy(x.unflushed, b.changes)
-	x.committed = commit
+	for _, c := range b.changes {
+		x.unflushed.ReplaceOrInsert(c)
+	}
+	x.committed = b.commit
 }
 
 // Flush moves all committed changes into the file, so many to a transaction. It must not run beside itself.
@@ -119,12 +124,15 @@ func (x *Index) Flush(perTransaction int) error {
 	defer x.file.RUnlock()
 	x.mu.RLock()
 	commit, behind := x.committed, x.committed != x.flushed
-	waiting := slices.AppendSeq(make([]*change, 0, len(x.unflushed)), maps.Values(x.unflushed))
+	waiting := make([]*change, 0, x.unflushed.Len())
+	x.unflushed.Ascend(func(c *change) bool {
+		waiting = append(waiting, c)
+		return true
+	})
 	x.mu.RUnlock()
 	if !behind {
 		return nil
 	}
-	sortByKey(waiting)
 
 	for last := false; !last; {
 		now := waiting[:min(perTransaction, len(waiting))]
@@ -152,22 +160,27 @@ func (x *Index) forget(flushed []*change) {
 	for some := range slices.Chunk(flushed, 256) {
 		x.mu.Lock()
 		for _, c := range some {
-			if x.unflushed[c.key] == c {
-				delete(x.unflushed, c.key)
-			}
-			if current, _ := x.overlay.Get(c); current == c {
-				x.overlay.Delete(c)
+			for _, changes := range [...]*btree.BTreeG[*change]{x.unflushed, x.overlay} {
+				if current, found := changes.Delete(c); found && current != c {
+					changes.ReplaceOrInsert(current)
+				}
 			}
 		}
 		x.mu.Unlock()
 	}
 }
 
-// page implements source. It looks in the overlay first: a change that leaves it has reached the tree.
-func (x *Index) page(from, to key, limit int) (found []change, resume key, err error) {
+// layered is the tree, under changes that it does not have yet.
+type layered struct {
+	*Index
+	changes *btree.BTreeG[*change]
+}
+
+// page implements source. It looks at the changes first: one that leaves them has reached the tree.
+func (x layered) page(from, to key, limit int) (found []change, resume key, err error) {
 	var newer []change
 	x.mu.RLock()
-	x.overlay.AscendRange(&change{key: from}, &change{key: to}, func(c *change) bool {
+	x.changes.AscendRange(&change{key: from}, &change{key: to}, func(c *change) bool {
 		newer = append(newer, *c)
 		return len(newer) < limit
 	})

@@ -39,7 +39,7 @@ func TestOverlayAndTreeAgreeWithAMap(t *testing.T) {
 	x, model, r := emptyIndex(t), map[key]string{}, rand.New(rand.NewPCG(1, 1))
 	anyKey := func() key { return tableInodes.with(r.Uint64N(1500)) }
 	for commit := uint64(1); commit <= 120; commit++ {
-		b, deleting := x.NewBatch(), r.IntN(3) == 0
+		b, deleting := x.NewBatch(commit), r.IntN(3) == 0
 		for range r.IntN(1200) {
 			if k := anyKey(); deleting || r.IntN(10) == 0 {
 				b.set(k, nil)
@@ -53,7 +53,7 @@ func TestOverlayAndTreeAgreeWithAMap(t *testing.T) {
 		if r.IntN(2) == 0 {
 			require.NoError(t, x.Flush(1+r.IntN(500)))
 		}
-		x.Committed(commit, b)
+		x.Committed(b)
 		requireContents(t, model, x.Reader)
 		for range 50 {
 			k := anyKey()
@@ -81,13 +81,13 @@ func TestOverlayAndTreeAgreeWithAMap(t *testing.T) {
 // Every byte of the file is spoiled in turn. Each lookup must then be right, or fail.
 func TestDamageIsNeverAWrongAnswer(t *testing.T) {
 	x, model := emptyIndex(t), map[key]string{}
-	b := x.NewBatch()
+	b := x.NewBatch(1)
 	for i := range uint64(150) {
 		k := tableMaps.with(2 * i)
 		model[k] = fmt.Sprintf("%040d", i)
 		b.set(k, []byte(model[k]))
 	}
-	x.Committed(1, b)
+	x.Committed(b)
 	require.NoError(t, x.Flush(1000))
 	require.NoError(t, x.Compact())
 	_, used := x.Usage()

@@ -20,7 +20,7 @@ type Inode struct {
 	// XattrListBytes is the length of the list of its extended attributes' names.
 	XattrListBytes int64
 
-	Parent     Ino    // of a directory
+	Parent     Ino    // the directory in which it last got a name
 	LastOffset uint64 // the highest that a directory has given an entry
 	Target     string // of a symbolic link
 }
@@ -28,8 +28,8 @@ type Inode struct {
 // Each time is written as its difference from the one before, and they are often equal.
 func (n *Inode) times() [4]*time.Time { return [4]*time.Time{&n.Birth, &n.Ctime, &n.Mtime, &n.Atime} }
 
-func (n *Inode) encode() []byte {
-	w := newValue()
+func (n *Inode) encode(birth uint64) []byte {
+	w := newValue(birth)
 	for _, field := range [...]uint32{n.Mode, n.Links, n.UID, n.GID, n.Device} {
 		w = w.uint(uint64(field))
 	}
@@ -79,7 +79,7 @@ func (r Reader) Inodes(each func(Ino, Inode) error) error {
 }
 
 // SetInode stores an inode.
-func (b *Batch) SetInode(ino Ino, n *Inode) { b.set(tableInodes.with(uint64(ino)), n.encode()) }
+func (b *Batch) SetInode(ino Ino, n *Inode) { b.set(tableInodes.with(uint64(ino)), n.encode(b.commit)) }
 
 // DeleteInode removes an inode's own record.
 func (b *Batch) DeleteInode(ino Ino) { b.set(tableInodes.with(uint64(ino)), nil) }
@@ -93,7 +93,7 @@ func (r Reader) Orphans(each func(Ino) error) error {
 func (b *Batch) SetOrphan(ino Ino, orphan bool) {
 	var value []byte
 	if orphan {
-		value = newValue()
+		value = newValue(b.commit)
 	}
 	b.set(tableOrphans.with(uint64(ino)), value)
 }
@@ -125,7 +125,7 @@ func (r Reader) XattrNames(ino Ino) (names []string, err error) {
 
 // SetXattr stores an extended attribute.
 func (b *Batch) SetXattr(ino Ino, name string, value []byte) {
-	b.set(xattrKey(ino, name), append(newValue(), value...))
+	b.set(xattrKey(ino, name), append(newValue(b.commit), value...))
 }
 
 // DeleteXattr removes one.

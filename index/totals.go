@@ -8,8 +8,14 @@ type Totals struct {
 	LastSegment uint64
 
 	Inodes int64
-	// DataBytes is the sum over all inodes. StoredBytes counts each block once.
+	// DataBytes is the sum over the inodes of the present. StoredBytes counts each block once.
 	DataBytes, StoredBytes int64
+
+	LastSnapshot uint32
+	// Work that has begun and must be finished: making the present equal to the snapshot of that commit, dropping
+	// history that no snapshot needs, and correcting the stored sizes in inodes.
+	Restoring            uint64
+	Sweeping, Recounting bool
 }
 
 // Totals returns zeros for a volume that has never been committed.
@@ -19,14 +25,15 @@ func (r Reader) Totals() (Totals, error) {
 		return Totals{}, err
 	}
 	in := readValue(value)
-	t := Totals{Ino(in.uint()), BlockID(in.uint()), in.uint(), in.size(), in.size(), in.size()}
+	t := Totals{Ino(in.uint()), BlockID(in.uint()), in.uint(), in.size(), in.size(), in.size(), in.uint32(), in.uint(), in.flag(), in.flag()}
 	return t, in.done(tableTotals)
 }
 
 // SetTotals stores them.
 func (b *Batch) SetTotals(t Totals) {
-	b.set(tableTotals, newValue().uint(uint64(t.LastIno)).uint(uint64(t.LastBlock)).uint(t.LastSegment).
-		size(t.Inodes).size(t.DataBytes).size(t.StoredBytes))
+	b.set(tableTotals, newValue(0).uint(uint64(t.LastIno)).uint(uint64(t.LastBlock)).uint(t.LastSegment).
+		size(t.Inodes).size(t.DataBytes).size(t.StoredBytes).
+		uint(uint64(t.LastSnapshot)).uint(t.Restoring).flag(t.Sweeping).flag(t.Recounting))
 }
 
 // Segment says how much of a segment is in use. One that holds nothing has no record.
@@ -50,7 +57,7 @@ func (r Reader) Segments() (map[uint64]Segment, error) {
 func (b *Batch) SetSegment(number uint64, s Segment) {
 	var value []byte
 	if s.LiveBytes > 0 {
-		value = newValue().size(s.LiveBytes).uint(uint64(s.First)).uint(uint64(s.Last))
+		value = newValue(0).size(s.LiveBytes).uint(uint64(s.First)).uint(uint64(s.Last))
 	}
 	b.set(tableSegments.with(number), value)
 }

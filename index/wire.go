@@ -14,15 +14,17 @@ var ErrDamaged = errors.New("the index is damaged")
 type key string
 
 const (
-	tableBlocks   key = "b"
-	tableListing  key = "d"
-	tableInodes   key = "i"
-	tableMaps     key = "m"
-	tableNames    key = "n"
-	tableOrphans  key = "o"
-	tableSegments key = "s"
-	tableTotals   key = "t"
-	tableXattrs   key = "x"
+	tableBlocks    key = "b"
+	tableListing   key = "d"
+	tableHistory   key = "h"
+	tableInodes    key = "i"
+	tableMaps      key = "m"
+	tableNames     key = "n"
+	tableOrphans   key = "o"
+	tableSnapshots key = "p"
+	tableSegments  key = "s"
+	tableTotals    key = "t"
+	tableXattrs    key = "x"
 )
 
 // with appends a number as its length and then its bytes, high ones first, which keeps keys in numeric order.
@@ -56,12 +58,17 @@ func (k key) end() key {
 // writer builds a value.
 type writer []byte
 
-// newValue starts with the generation in which the record was written. It is zero while a volume has never
-// had a snapshot.
-func newValue() writer { return append(make(writer, 0, 64), 0) }
+// newValue starts with the record's birth, which is zero outside the tree of files.
+func newValue(birth uint64) writer { return make(writer, 0, 64).uint(birth) }
 
 func (w writer) uint(v uint64) writer { return binary.AppendUvarint(w, v) }
 func (w writer) int(v int64) writer   { return binary.AppendVarint(w, v) }
+func (w writer) flag(v bool) writer {
+	if v {
+		return w.uint(1)
+	}
+	return w.uint(0)
+}
 func (w writer) size(v int64) writer  { return w.uint(uint64(v)) }
 func (w writer) sum(v uint32) writer  { return binary.LittleEndian.AppendUint32(w, v) }
 func (w writer) text(v string) writer { return append(w.uint(uint64(len(v))), v...) }
@@ -108,6 +115,7 @@ func (r *reader) int() int64 {
 	return int64(v>>1) ^ -int64(v&1)
 }
 
+func (r *reader) flag() bool     { return r.upTo(1) == 1 }
 func (r *reader) size() int64    { return int64(r.upTo(1<<63 - 1)) }
 func (r *reader) uint32() uint32 { return uint32(r.upTo(1<<32 - 1)) }
 

@@ -75,13 +75,13 @@ func rounds(quick, full int) int {
 	return quick
 }
 
-func needRoot(t *testing.T) {
+func needRoot(t testing.TB) {
 	if os.Geteuid() != 0 {
 		t.Skip("this needs root")
 	}
 }
 
-func tempDir(t *testing.T) string {
+func tempDir(t testing.TB) string {
 	dir, err := os.MkdirTemp(scratch, "")
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(dir, 0o755))
@@ -90,7 +90,7 @@ func tempDir(t *testing.T) string {
 }
 
 // smallDisk is a filesystem of that size.
-func smallDisk(t *testing.T, size string) string {
+func smallDisk(t testing.TB, size string) string {
 	needRoot(t)
 	dir := tempDir(t)
 	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size="+size))
@@ -103,7 +103,7 @@ type outcome struct {
 	stdout, stderr string
 }
 
-func execute(t *testing.T, command *exec.Cmd) outcome {
+func execute(t testing.TB, command *exec.Cmd) outcome {
 	var stdout, stderr bytes.Buffer
 	command.Stdout, command.Stderr = &stdout, &stderr
 	if err := command.Run(); err != nil {
@@ -112,22 +112,22 @@ func execute(t *testing.T, command *exec.Cmd) outcome {
 	return outcome{command.ProcessState.ExitCode(), stdout.String(), stderr.String()}
 }
 
-func gpufs(t *testing.T, args ...string) outcome { return execute(t, exec.Command(binary, args...)) }
+func gpufs(t testing.TB, args ...string) outcome { return execute(t, exec.Command(binary, args...)) }
 
 // ok returns the standard output of a command that must have succeeded.
-func (o outcome) ok(t *testing.T) string {
+func (o outcome) ok(t testing.TB) string {
 	t.Helper()
 	require.Zero(t, o.status, "%s%s", o.stdout, o.stderr)
 	return o.stdout
 }
 
 type mount struct {
-	t            *testing.T
+	t            testing.TB
 	store, point string
 	options      []string
 }
 
-func unmounted(t *testing.T, options ...string) *mount {
+func unmounted(t testing.TB, options ...string) *mount {
 	dir := tempDir(t)
 	m := &mount{t: t, store: filepath.Join(dir, "store"), point: filepath.Join(dir, "mnt"), options: options}
 	if raceDetector {
@@ -138,9 +138,9 @@ func unmounted(t *testing.T, options ...string) *mount {
 	return m
 }
 
-func mounted(t *testing.T, options ...string) *mount { return unmounted(t, options...).start() }
+func mounted(t testing.TB, options ...string) *mount { return unmounted(t, options...).start() }
 
-func mountedOnSmallDisk(t *testing.T, size string) *mount {
+func mountedOnSmallDisk(t testing.TB, size string) *mount {
 	m := unmounted(t)
 	m.store = filepath.Join(smallDisk(t, size), "store")
 	return m.start()
@@ -194,7 +194,7 @@ type stats struct {
 	GPU, CPU work
 }
 
-func statsOf(t *testing.T, target string) (s stats) {
+func statsOf(t testing.TB, target string) (s stats) {
 	require.NoError(t, json.Unmarshal([]byte(gpufs(t, "stats", target, "--json").ok(t)), &s))
 	return s
 }
@@ -213,7 +213,7 @@ func (m *mount) signal(pid int, signal syscall.Signal) {
 	require.NoError(m.t, unix.Close(process))
 }
 
-func eventually(t *testing.T, condition func() bool) {
+func eventually(t testing.TB, condition func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(time.Minute); !condition(); time.Sleep(10 * time.Millisecond) {
 		require.True(t, time.Now().Before(deadline), "waited a minute in vain")
@@ -287,7 +287,7 @@ func diskUsage(dir string) (bytes int64) {
 }
 
 // describeTree lists all that cp -a keeps.
-func describeTree(t *testing.T, root string) (lines []string) {
+func describeTree(t testing.TB, root string) (lines []string) {
 	require.NoError(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		var stat unix.Stat_t
 		if err = errors.Join(err, unix.Lstat(path, &stat)); err != nil {

@@ -43,15 +43,15 @@ func (a acl) encode() []byte {
 	return raw
 }
 
-// aclOf returns nil if the inode has no such list.
-func (v *Volume) aclOf(ino Ino, inode *index.Inode, name string) (acl, error) {
-	raw, found, err := v.xattr(ino, inode, name)
+// acl returns nil if the inode has no such list.
+func (n *node) acl(inode *index.Inode, name string) (acl, error) {
+	raw, found, err := n.xattr(inode, name)
 	if !found {
 		return nil, err
 	}
 	list, ok := decodeACL(raw)
 	if !ok {
-		return nil, fmt.Errorf("%w: %s of inode %d is malformed", index.ErrDamaged, name, ino)
+		return nil, fmt.Errorf("%w: %s of inode %d is malformed", index.ErrDamaged, name, n.ino)
 	}
 	return list, nil
 }

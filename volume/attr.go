@@ -1,26 +1,37 @@
 package volume
 
 import (
+	"errors"
 	"syscall"
 	"time"
-
-	"github.com/gpufs/gpufs/index"
 )
 
-// Attr is an inode as callers see it. Its StoredBytes takes in what is not committed yet.
+// Attr is an inode as callers see it.
 type Attr struct {
 	Ino Ino
-	index.Inode
-	// Settled is false while a commit may still change StoredBytes.
+	// Parent is the directory in which it last got a name.
+	Parent                        Ino
+	Mode, Links, UID, GID, Device uint32
+	// Size is a directory's number of entries, and any other file's length.
+	Size                       int64
+	Atime, Mtime, Ctime, Birth time.Time
+	Target                     string // of a symbolic link
+
+	// DataBytes is the size without holes, as of the last commit. StoredBytes takes in what is not committed yet.
+	DataBytes, StoredBytes int64
+	// Settled is false while a commit may still change those.
 	Settled bool
 }
 
 func (n *node) attr() Attr {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
-	a := Attr{Ino: n.ino, Inode: n.inode, Settled: n.pending == nil && n.committing == nil}
-	a.StoredBytes = n.storedBytes()
-	return a
+	i := &n.inode
+	return Attr{
+		Ino: n.ino, Parent: n.parent(*i), Mode: i.Mode, Links: i.Links, UID: i.UID, GID: i.GID, Device: i.Device, Size: i.Size,
+		Atime: i.Atime, Mtime: i.Mtime, Ctime: i.Ctime, Birth: i.Birth, Target: i.Target,
+		DataBytes: i.DataBytes, StoredBytes: n.storedBytes(), Settled: n.pending == nil && n.committing == nil,
+	}
 }
 
 // Attr returns an inode's attributes.
@@ -77,7 +88,7 @@ func (e *epoch) setAttr(n *node, c AttrChange, buffers *spares) error {
 	var access acl
 	if c.Mode != nil {
 		var err error
-		if access, err = e.volume.aclOf(n.ino, &n.inode, accessACL); err != nil {
+		if access, err = n.acl(&n.inode, accessACL); err != nil {
 			return err
 		}
 	}
@@ -100,7 +111,7 @@ func (e *epoch) setAttr(n *node, c AttrChange, buffers *spares) error {
 	}
 	if access != nil {
 		access.setMode(inode.Mode)
-		e.batch.SetXattr(n.ino, accessACL, access.encode())
+		e.batch.SetXattr(n.ino.stored(), accessACL, access.encode())
 	}
 	assign(&inode.UID, c.UID)
 	assign(&inode.GID, c.GID)
@@ -134,9 +145,9 @@ func (v *Volume) DropPrivileges(ino Ino, setID bool) (dropped bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if _, found, err := v.xattr(ino, &attr.Inode, capabilityXattr); err != nil {
+	if _, err := v.Xattr(ino, capabilityXattr); err != nil && !errors.Is(err, errNoAttribute) {
 		return false, err
-	} else if dropped = found; found {
+	} else if dropped = err == nil; dropped {
 		if err := v.RemoveXattr(ino, capabilityXattr); err != nil {
 			return false, err
 		}

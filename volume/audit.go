@@ -1,8 +1,8 @@
 package volume
 
 import (
+	"cmp"
 	"fmt"
-	"syscall"
 
 	"github.com/gpufs/gpufs/index"
 )
@@ -14,25 +14,22 @@ type audit struct {
 	reader    index.Reader
 	blockSize int64
 	report    *Report
-
-	totals     index.Totals
-	names      map[Ino]named
-	orphans    map[Ino]bool
-	references map[index.BlockID]uint64
-	blocks     *index.BlockTable
-	counted    index.Totals
+	totals    index.Totals
+	blocks    *index.BlockTable
 }
 
-// named is what the directories say of an inode.
-type named struct {
-	count, kind uint32
+// tree is the files of the present or of a snapshot, and what is recorded of them as a whole.
+type tree struct {
+	index.Reader
+	root   Ino
+	prefix string // of its paths
+	totals index.Snapshot
+	// exact trees have inodes whose stored sizes must be right. A snapshot's are as they once were.
+	exact bool
 }
 
 func newAudit(reader index.Reader, blockSize int64, report *Report) *audit {
-	return &audit{
-		reader: reader, blockSize: blockSize, report: report, blocks: reader.BlockTable(),
-		names: map[Ino]named{}, orphans: map[Ino]bool{}, references: map[index.BlockID]uint64{},
-	}
+	return &audit{reader: reader, blockSize: blockSize, report: report, blocks: reader.BlockTable()}
 }
 
 func (a *audit) problem(text string) {
@@ -47,135 +44,95 @@ func (a *audit) compare(what string, number uint64, recorded, counted int64) {
 	}
 }
 
-func (a *audit) run() (err error) {
+// run returns the trees that it has checked. It calls alive between them, and ends if that fails.
+func (a *audit) run(alive func() error) (trees []tree, err error) {
 	// This reads every record, whatever it belongs to.
 	if err := a.reader.Export(func([]byte) error { return nil }); err != nil {
-		return err
+		return nil, err
 	}
 	if a.totals, err = a.reader.Totals(); err != nil {
-		return err
+		return nil, err
 	}
-	err = walk(a.reader, func(_ string, entry Entry) { a.names[entry.Ino] = named{a.names[entry.Ino].count + 1, entry.Type} })
+	all, err := readSnapshots(a.reader)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	err = a.reader.Orphans(func(ino Ino) error {
-		a.orphans[ino] = true
+	unfinished, err := restoring(all, a.totals)
+	if err != nil {
+		return nil, err
+	}
+	if a.report.Inodes = a.totals.Inodes; unfinished == nil {
+		totals := index.Snapshot{LastIno: a.totals.LastIno, Inodes: a.totals.Inodes, DataBytes: a.totals.DataBytes}
+		trees = append(trees, tree{Reader: a.reader, root: Root, totals: totals, exact: !a.totals.Recounting})
+	}
+	for _, s := range all {
+		trees = append(trees, tree{Reader: a.reader.At(s.Commit, nil), root: s.root(), prefix: SnapshotsName + "/" + s.Name + "/", totals: s.Snapshot})
+	}
+	err = cmp.Or(a.history(all), a.references(unfinished == nil), a.segments())
+	for i := 0; i < len(trees) && err == nil; i++ {
+		err = cmp.Or(alive(), auditTree(a, trees[i]))
+	}
+	return trees, err
+}
+
+func (a *audit) history(all snapshots) error {
+	return a.reader.History(func(old index.Version) error {
+		if !a.totals.Sweeping && len(all.holding(old)) == 0 {
+			a.problem(fmt.Sprintf("record %v is in no snapshot", old))
+		}
 		return nil
 	})
-	if err != nil {
-		return err
-	}
-	if err := a.reader.Inodes(a.inode); err != nil {
-		return err
-	}
-	for ino := range a.names {
-		a.problem(fmt.Sprintf("inode %d has a name, but does not exist", ino))
-	}
-	for ino := range a.orphans {
-		a.problem(fmt.Sprintf("inode %d is listed as deleted, but does not exist", ino))
-	}
-	if err := a.blocksAndSegments(); err != nil {
-		return err
-	}
-	a.compare("inodes below", uint64(a.totals.LastIno)+1, a.totals.Inodes, a.counted.Inodes)
-	a.compare("data bytes of inodes below", uint64(a.totals.LastIno)+1, a.totals.DataBytes, a.counted.DataBytes)
-	a.compare("stored bytes of blocks below", uint64(a.totals.LastBlock)+1, a.totals.StoredBytes, a.counted.StoredBytes)
-	a.report.Inodes, a.report.StoredBytes = a.counted.Inodes, a.counted.StoredBytes
-	return nil
 }
 
-func (a *audit) inode(ino Ino, inode index.Inode) error {
-	if ino <= a.totals.LastIno {
-		a.counted.Inodes++
-	}
-	names, orphan := a.names[ino], a.orphans[ino]
-	delete(a.names, ino)
-	delete(a.orphans, ino)
-	if (names.count == 0) != (orphan || ino == Root) || names.count > 0 && names.kind != fileType(inode.Mode) {
-		a.problem(fmt.Sprintf("inode %d does not agree with its %d names", ino, names.count))
-	}
-
-	xattrs, err := a.reader.XattrNames(ino)
-	if err != nil {
-		return err
-	}
-	var list int64
-	for _, name := range xattrs {
-		list += listBytes(name)
-	}
-	a.compare("attribute names of inode", uint64(ino), inode.XattrListBytes, list)
-
-	links := int64(names.count)
-	if fileType(inode.Mode) == syscall.S_IFDIR {
-		subdirectories, err := a.directory(ino, inode)
-		if err != nil {
-			return err
+// references counts those of every page of a map, past and present, whether or not a file leads to it.
+func (a *audit) references(presentIsWhole bool) error {
+	var tally index.Tally
+	var presentBytes int64
+	err := a.reader.MapVersions(func(page index.Version) error {
+		ids, err := page.Blocks()
+		for i := 0; i < len(ids) && err == nil && page.Death == index.Alive; i++ {
+			var b index.Block
+			b, err = a.blocks.Get(ids[i])
+			presentBytes += int64(b.PlainSize)
 		}
-		if !orphan {
-			links = 2*max(links, 1) + subdirectories
-		}
-	}
-	a.compare("links of inode", uint64(ino), int64(inode.Links), links)
-	return a.data(ino, inode)
-}
-
-func (a *audit) directory(ino Ino, inode index.Inode) (subdirectories int64, err error) {
-	var entries int64
-	err = a.reader.Entries(ino, 0, func(listed Entry) error {
-		entries++
-		found, _, err := a.reader.Lookup(ino, listed.Name)
-		if err == nil && (found != listed || listed.Offset > inode.LastOffset) {
-			a.problem(fmt.Sprintf("directory %d lists %q, but does not find it so", ino, listed.Name))
-		}
-		if err != nil || listed.Type != syscall.S_IFDIR {
-			return err
-		}
-		subdirectories++
-		child, _, err := a.reader.Inode(listed.Ino)
-		a.compare("parent of directory", uint64(listed.Ino), int64(child.Parent), int64(ino))
+		tally.Add(ids...)
 		return err
 	})
-	a.compare("entries of directory", uint64(ino), inode.Size, entries)
-	return subdirectories, err
-}
-
-func (a *audit) data(ino Ino, inode index.Inode) error {
-	var plain, stored int64
-	err := eachMapped(a.reader, ino, everything, func(number int64, id *index.BlockID) error {
-		b, err := a.blocks.Get(*id)
-		if int64(b.PlainSize) > min(a.blockSize, inode.Size-number*a.blockSize) {
-			a.problem(fmt.Sprintf("block %d reaches beyond its place in inode %d", *id, ino))
-		}
-		a.references[*id]++
-		plain, stored = plain+int64(b.PlainSize), stored+int64(b.StoredSize)
+	if err != nil {
 		return err
-	}, nil)
-	a.compare("data bytes of inode", uint64(ino), inode.DataBytes, plain)
-	a.compare("stored bytes of inode", uint64(ino), inode.StoredBytes, stored)
-	a.counted.DataBytes += plain
-	return err
+	}
+	if presentIsWhole {
+		a.compare("data bytes of maps below", uint64(a.totals.LastIno)+1, a.totals.DataBytes, presentBytes)
+	}
+	return tally.Each(func(id index.BlockID, references uint64) error {
+		b, err := a.blocks.Get(id)
+		a.compare("references to block", uint64(id), int64(b.References), int64(references))
+		a.report.Blocks++
+		return err
+	})
 }
 
-func (a *audit) blocksAndSegments() error {
+func (a *audit) segments() error {
 	segments, err := a.reader.Segments()
 	if err != nil {
 		return err
 	}
 	live := map[uint64]int64{}
+	var blocks int64
 	err = a.reader.Blocks(0, index.LastPossibleBlock, func(id index.BlockID, b index.Block) error {
-		a.compare("references to block", uint64(id), int64(b.References), int64(a.references[id]))
 		if s := segments[b.Segment]; id < s.First || id > s.Last {
 			a.problem(fmt.Sprintf("segment %d does not list block %d", b.Segment, id))
 		}
 		if live[b.Segment] += int64(b.StoredSize); id <= a.totals.LastBlock {
-			a.counted.StoredBytes += int64(b.StoredSize)
+			a.report.StoredBytes += int64(b.StoredSize)
 		}
-		a.report.Blocks++
+		blocks++
 		return nil
 	})
 	for number, s := range segments {
 		a.compare("live bytes of segment", number, s.LiveBytes, live[number])
 	}
+	a.compare("blocks in use below", uint64(a.totals.LastBlock)+1, blocks, a.report.Blocks)
+	a.compare("stored bytes of blocks below", uint64(a.totals.LastBlock)+1, a.totals.StoredBytes, a.report.StoredBytes)
 	return err
 }

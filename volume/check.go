@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"slices"
-	"syscall"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
@@ -37,9 +35,6 @@ type Range struct {
 // Clean reports whether nothing is wrong.
 func (r *Report) Clean() bool { return len(r.IndexProblems)+len(r.LogProblems)+len(r.Damaged) == 0 }
 
-// Progress hears how many stored bytes are checked, of how many. If it returns an error, the check ends with that.
-type Progress func(done, total int64) error
-
 // Check reads the log, every record of the index and every block. A volume in use is checked as it is at one
 // commit, and goes on working meanwhile.
 func (v *Volume) Check(progress Progress) (report Report, err error) {
@@ -64,15 +59,18 @@ func (v *Volume) Check(progress Progress) (report Report, err error) {
 		report.LogProblems = append(report.LogProblems, err.Error())
 	}
 
+	var trees []tree
 	if err = v.index.CheckFile(); err == nil {
-		err = newAudit(reader, v.blockSize, &report).run()
+		trees, err = newAudit(reader, v.blockSize, &report).run(func() error { return v.advance(progress, 0, report.StoredBytes) })
 	}
 	var bad map[index.BlockID]error
 	if err == nil {
 		bad, err = v.checkBlocks(reader, report.StoredBytes, progress)
 	}
-	if err == nil && len(bad) > 0 {
-		report.Damaged, err = v.filesWith(reader, bad)
+	for i := 0; i < len(trees) && err == nil && len(bad) > 0; i++ {
+		var files []DamagedFile
+		files, err = v.filesWith(trees[i], bad)
+		report.Damaged = append(report.Damaged, files...)
 	}
 	if errors.Is(err, index.ErrDamaged) {
 		report.IndexProblems, err = append(report.IndexProblems, err.Error()), nil
@@ -123,10 +121,7 @@ func (v *Volume) checkBlocks(reader index.Reader, total int64, progress Progress
 			}
 		}
 		ids, loads, used = ids[:0], loads[:0], 0
-		if v.upkeep.stopped.Load() {
-			return errors.New("the check was cut short, since the volume is closing")
-		}
-		return progress(done, total)
+		return v.advance(progress, done, total)
 	}
 	err := reader.Blocks(0, index.LastPossibleBlock, func(id index.BlockID, b index.Block) error {
 		ids, loads = append(ids, id), append(loads, load{b, newEntry(plain[used:][:b.PlainSize])})
@@ -154,20 +149,20 @@ func (v *Volume) recheck(id index.BlockID) error {
 	})
 }
 
-func (v *Volume) filesWith(reader index.Reader, bad map[index.BlockID]error) ([]DamagedFile, error) {
+func (v *Volume) filesWith(t tree, bad map[index.BlockID]error) ([]DamagedFile, error) {
 	var files []DamagedFile
-	position := map[Ino]int{}
-	err := reader.Inodes(func(ino Ino, inode index.Inode) error {
+	position := map[index.Ino]int{}
+	err := t.Inodes(func(ino index.Ino, inode index.Inode) error {
 		if inode.DataBytes == 0 {
 			return nil
 		}
-		file := DamagedFile{Ino: ino}
-		err := eachMapped(reader, ino, everything, func(number int64, id *index.BlockID) error {
-			if cause := bad[*id]; cause != nil {
+		file := DamagedFile{Ino: t.root.sibling(Ino(ino))}
+		err := eachMapped(t.Reader, ino, everything, func(number int64, id index.BlockID) error {
+			if cause := bad[id]; cause != nil {
 				file.lose(Range{number * v.blockSize, min(v.blockSize, inode.Size-number*v.blockSize)}, cause)
 			}
 			return nil
-		}, nil)
+		})
 		if len(file.Lost) > 0 {
 			position[ino], files = len(files), append(files, file)
 		}
@@ -176,10 +171,11 @@ func (v *Volume) filesWith(reader index.Reader, bad map[index.BlockID]error) ([]
 	if err != nil {
 		return nil, err
 	}
-	return files, walk(reader, func(path string, entry Entry) {
+	return files, walk(t.Reader, Root.stored(), func(path string, entry index.Entry) error {
 		if i, damaged := position[entry.Ino]; damaged {
-			files[i].Paths = append(files[i].Paths, path)
+			files[i].Paths = append(files[i].Paths, t.prefix+path)
 		}
+		return nil
 	})
 }
 
@@ -192,27 +188,4 @@ func (f *DamagedFile) lose(r Range, cause error) {
 		return
 	}
 	f.Lost = append(f.Lost, r)
-}
-
-// walk lists every name that can be reached from the root, and enters each directory once.
-func walk(reader index.Reader, each func(path string, entry Entry)) error {
-	type pending struct {
-		ino    Ino
-		prefix string
-	}
-	entered := map[Ino]bool{Root: true}
-	for stack := []pending{{Root, ""}}; len(stack) > 0; {
-		dir := stack[len(stack)-1]
-		stack = slices.Delete(stack, len(stack)-1, len(stack))
-		err := reader.Entries(dir.ino, 0, func(entry Entry) error {
-			if each(dir.prefix+entry.Name, entry); entry.Type == syscall.S_IFDIR && !entered[entry.Ino] {
-				entered[entry.Ino], stack = true, append(stack, pending{entry.Ino, dir.prefix + entry.Name + "/"})
-			}
-			return nil
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }

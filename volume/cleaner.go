@@ -93,7 +93,7 @@ func (v *Volume) clean(how effort) error {
 	var errs []error
 	for !v.upkeep.stopped.Load() {
 		bytes, room := v.segments.Usage()
-		excess := bytes > v.totals.Load().StoredBytes*6/5
+		excess := bytes > v.published.Load().StoredBytes*6/5
 		victims, err := v.seal(func(s victim) bool {
 			if _, ok := untried[s.number]; !ok || room <= 0 || !worthCleaning(s, how, excess) {
 				return false
@@ -191,10 +191,9 @@ func (f *folding) relocate(moves []move) error {
 		if b.References == 0 || placeOf(b) != m.from {
 			continue
 		}
-		f.countInSegment(m.id, b, -1)
-		b.Segment, b.Offset = m.to.Segment, m.to.Offset
-		f.countInSegment(m.id, b, 1)
-		if err := f.blocks.Set(m.id, b); err != nil {
+		moved := b
+		moved.Segment, moved.Offset = m.to.Segment, m.to.Offset
+		if err := f.rewrite(m.id, b, moved); err != nil {
 			return err
 		}
 	}

@@ -36,11 +36,19 @@ func (v *Volume) syncThrough(number uint64) error {
 	return v.commitLocked(nil)
 }
 
-// commit ends the epoch even if it is empty. amend, if given, makes more changes to blocks in the same commit.
+// commit ends the epoch even if it is empty. amend, if given, makes more changes to records in the same commit.
 func (v *Volume) commit(amend func(*folding) error) error {
 	v.committing.Lock()
 	defer v.committing.Unlock()
 	return v.commitLocked(amend)
+}
+
+// OnResize has a function told when recompression or deduplication changes a file's stored size. It must not call
+// the volume.
+func (v *Volume) OnResize(tell func(Ino)) {
+	v.committing.Lock()
+	defer v.committing.Unlock()
+	v.resized = tell
 }
 
 // frozen is a node as an epoch left it.
@@ -71,19 +79,21 @@ func (v *Volume) commitLocked(amend func(*folding) error) error {
 		return v.fail(err)
 	}
 
-	v.index.Committed(e.number, e.batch)
+	v.index.Committed(e.batch)
 	v.upkeep.unflushedClaims.Add(e.claimed.Load())
 	v.segments.Settle(e.appended)
 	for _, f := range nodes {
 		n := f.node
 		n.mu.Lock()
+		tell := f.layer != nil && f.layer.unasked && n.inode.StoredBytes != f.inode.StoredBytes && v.resized != nil
 		n.committing, n.mappedBlocks = nil, blocksIn(f.inode.Size, v.blockSize)
 		n.inode.DataBytes, n.inode.StoredBytes = f.inode.DataBytes, f.inode.StoredBytes
 		n.mu.Unlock()
-		v.nodes.unpin(n)
+		if v.nodes.unpin(n); tell {
+			v.resized(n.ino)
+		}
 	}
-	totals := v.ledger.Totals
-	v.totals.Store(&totals)
+	v.publish()
 	v.committed, v.wrote = e.number, true
 	v.wakeUpkeep()
 	return nil
@@ -95,7 +105,7 @@ func (v *Volume) endEpoch() (*epoch, []frozen) {
 	e := v.epoch
 	e.stopTimer()
 	v.epoch = v.newEpoch(e.number + 1)
-	v.ledger.LastIno = Ino(v.lastIno.Load())
+	v.ledger.LastIno = index.Ino(v.lastIno.Load())
 
 	nodes := make([]frozen, len(e.nodes))
 	for i, n := range e.nodes {

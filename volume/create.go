@@ -28,7 +28,7 @@ func (v *Volume) Create(dir Ino, name string, file NewFile) (attr Attr, err erro
 			return err
 		case s.node != nil:
 			return errExists
-		case fileType(file.Mode) == syscall.S_IFDIR && s.dir.snapshot().Links >= MaxLinks:
+		case fileType(file.Mode) == syscall.S_IFDIR && s.dir.current().Links >= MaxLinks:
 			return errTooManyLinks
 		}
 		n, err := m.make(s.dir, file, 1)
@@ -64,15 +64,18 @@ func (v *Volume) CreateUnnamed(dir Ino, file NewFile) (attr Attr, err error) {
 
 // make adds an inode, with what it inherits from its directory.
 func (m *naming) make(dir *node, file NewFile, links uint32) (*node, error) {
-	v, parent, kind := m.volume, dir.snapshot(), fileType(file.Mode)
-	inherited, err := v.aclOf(dir.ino, &parent, defaultACL)
+	v, parent, kind := m.volume, dir.current(), fileType(file.Mode)
+	inherited, err := dir.acl(&parent, defaultACL)
 	if err != nil {
 		return nil, err
 	}
 	ino := Ino(v.lastIno.Add(1))
+	if ino.InSnapshot() {
+		return nil, errNoSpace
+	}
 	inode := newInode(kind|file.Mode&permissionBits, file.UID, file.GID)
 	inode.Links, inode.Device, inode.Target, inode.Size = links, file.Device, file.Target, int64(len(file.Target))
-	if kind == syscall.S_IFDIR {
+	if inode.Parent = dir.ino.stored(); kind == syscall.S_IFDIR {
 		inode.Links++
 		inode.Mode |= parent.Mode & syscall.S_ISGID
 	}
@@ -93,7 +96,7 @@ func (m *naming) make(dir *node, file NewFile, links uint32) (*node, error) {
 			m.addXattr(ino, &inode, accessACL, inherited.encode())
 		}
 	}
-	n := v.nodes.add(ino, inode)
+	n := v.nodes.add(ino, v.present, inode)
 	m.pinned = append(m.pinned, n)
 	m.update(n, func(*index.Inode) {})
 	return n, nil

@@ -13,7 +13,12 @@ import (
 // file that loses its last name lives on until then.
 
 // Entry is a name in a directory. A listing goes on after it from Offset+1.
-type Entry = index.Entry
+type Entry struct {
+	Name   string
+	Ino    Ino
+	Type   uint32 // the S_IFMT bits of the inode's mode
+	Offset uint64
+}
 
 // FirstOffset is that of a directory's first entry. The offsets before it are left for "." and "..".
 const FirstOffset = 3
@@ -35,7 +40,7 @@ func (v *Volume) Lookup(dir Ino, name string) (Attr, error) {
 	}
 	v.names.RLock()
 	defer v.names.RUnlock()
-	entry, found, err := v.index.Lookup(dir, name)
+	entry, found, err := v.findEntry(dir, name)
 	if err != nil {
 		return Attr{}, err
 	} else if !found {
@@ -46,7 +51,7 @@ func (v *Volume) Lookup(dir Ino, name string) (Attr, error) {
 
 func (v *Volume) referenceEntry(entry Entry) (Attr, error) {
 	attr, err := v.Attr(entry.Ino)
-	if errors.Is(err, errStale) {
+	if errors.Is(err, errStale) && !entry.Ino.InSnapshot() {
 		err = fmt.Errorf("%w: %q names inode %d, which is missing", index.ErrDamaged, entry.Name, entry.Ino)
 	}
 	if err == nil {
@@ -60,11 +65,8 @@ func (v *Volume) referenceEntry(entry Entry) (Attr, error) {
 func (v *Volume) ReadDir(dir Ino, from uint64, each func(entry Entry, lookup func() (Attr, error)) bool) error {
 	v.names.RLock()
 	defer v.names.RUnlock()
-	return v.index.Entries(dir, from, func(entry Entry) error {
-		if !each(entry, func() (Attr, error) { return v.referenceEntry(entry) }) {
-			return index.ErrStop
-		}
-		return nil
+	return v.entries(dir, from, func(entry Entry) bool {
+		return each(entry, func() (Attr, error) { return v.referenceEntry(entry) })
 	})
 }
 
@@ -83,7 +85,7 @@ func (v *Volume) reclaimNow(ino Ino) error {
 // reclaim deletes a locked node that has no names and no references.
 func (e *epoch) reclaim(n *node) error {
 	if n.inode.XattrListBytes > 0 {
-		names, err := e.volume.index.XattrNames(n.ino)
+		names, err := e.volume.index.XattrNames(n.ino.stored())
 		if err != nil {
 			return err
 		}
@@ -121,7 +123,7 @@ func (v *Volume) changeNames(claim int64, apply func(*naming) error) error {
 }
 
 func (m *naming) pin(ino Ino) (*node, error) {
-	n, err := m.volume.nodes.pin(ino)
+	n, err := m.volume.pinToChange(ino)
 	if err == nil {
 		m.pinned = append(m.pinned, n)
 	}
@@ -131,7 +133,7 @@ func (m *naming) pin(ino Ino) (*node, error) {
 // slot is a name in a directory, and what has it.
 type slot struct {
 	dir   *node
-	entry Entry
+	entry index.Entry
 	node  *node // nil if the name is free
 }
 
@@ -142,7 +144,7 @@ func (m *naming) directory(ino Ino) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	switch inode := dir.snapshot(); {
+	switch inode := dir.current(); {
 	case fileType(inode.Mode) != syscall.S_IFDIR:
 		return nil, errNotDirectory
 	case inode.Links == 0:
@@ -158,9 +160,12 @@ func (m *naming) slot(dir Ino, name string) (s slot, err error) {
 	if s.dir, err = m.directory(dir); err != nil {
 		return s, err
 	}
+	if dir == Root && name == SnapshotsName {
+		return s, errReadOnly
+	}
 	var found bool
-	if s.entry, found, err = m.volume.index.Lookup(dir, name); found {
-		s.node, err = m.pin(s.entry.Ino)
+	if s.entry, found, err = m.volume.index.Lookup(dir.stored(), name); found {
+		s.node, err = m.pin(Ino(s.entry.Ino))
 	}
 	s.entry.Name = name
 	return s, err
@@ -168,7 +173,7 @@ func (m *naming) slot(dir Ino, name string) (s slot, err error) {
 
 // fill makes a slot name a node, in place of what it named. The node's own link count is the caller's business.
 func (m *naming) fill(s slot, n *node) {
-	entry := Entry{Name: s.entry.Name, Offset: s.entry.Offset, Ino: n.ino, Type: fileType(n.snapshot().Mode)}
+	entry := index.Entry{Name: s.entry.Name, Offset: s.entry.Offset, Ino: n.ino.stored(), Type: fileType(n.current().Mode)}
 	m.update(s.dir, func(dir *index.Inode) {
 		if dir.Mtime = dir.Ctime; s.node == nil {
 			dir.Size, dir.LastOffset = dir.Size+1, max(dir.LastOffset+1, FirstOffset)
@@ -181,11 +186,12 @@ func (m *naming) fill(s slot, n *node) {
 			dir.Links++
 		}
 	})
-	m.batch.SetEntry(s.dir.ino, entry)
+	m.batch.SetEntry(s.dir.ino.stored(), entry)
 	m.weight.Add(nodeWeight / 2)
 	m.update(n, func(inode *index.Inode) {
-		if entry.Type == syscall.S_IFDIR {
-			inode.Parent = s.dir.ino
+		if parent := s.dir.ino.stored(); inode.Parent != parent {
+			inode.Parent = parent
+			m.volume.policyVersion.Add(1)
 		}
 	})
 }
@@ -197,7 +203,7 @@ func (m *naming) vacate(s slot) {
 			dir.Links--
 		}
 	})
-	m.batch.DeleteEntry(s.dir.ino, s.entry)
+	m.batch.DeleteEntry(s.dir.ino.stored(), s.entry)
 	m.weight.Add(nodeWeight / 2)
 }
 
@@ -227,7 +233,7 @@ func (s slot) checkRemovable(directory bool) error {
 		return errIsDirectory
 	case !s.isDirectory() && directory:
 		return errNotDirectory
-	case directory && s.node.snapshot().Size > 0:
+	case directory && s.node.current().Size > 0:
 		return errNotEmpty
 	}
 	return nil
@@ -259,7 +265,7 @@ func (v *Volume) Link(ino, dir Ino, name string) (attr Attr, err error) {
 		if err != nil {
 			return err
 		}
-		switch inode := n.snapshot(); {
+		switch inode := n.current(); {
 		case s.node != nil:
 			return errExists
 		case fileType(inode.Mode) == syscall.S_IFDIR:

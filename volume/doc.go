@@ -9,6 +9,10 @@
 //
 // Locks, in the order in which they are taken:
 //
+//	deduplicating        one pass, for its memory
+//	recounting           one recompression or recount
+//	sweeping             one deletion of a snapshot, until its history is dropped
+//	snapshotting         the list of snapshots
 //	cleaning, flushing   one cleaner; one user of the index file
 //	committing           one committer
 //	gate                 shared by every change, exclusive to end an epoch; readers never take it

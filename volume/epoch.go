@@ -39,7 +39,7 @@ type epoch struct {
 }
 
 func (v *Volume) newEpoch(number uint64) *epoch {
-	return &epoch{volume: v, number: number, batch: v.index.NewBatch()}
+	return &epoch{volume: v, number: number, batch: v.index.NewBatch(number)}
 }
 
 // heaviestEpoch is the weight at which a commit starts early.
@@ -78,9 +78,16 @@ func (e *epoch) freedMuch() bool {
 	return unclaimed < 0 && e.weight.Load() > 1024*nodeWeight
 }
 
+func (v *Volume) pinToChange(ino Ino) (*node, error) {
+	if ino.InSnapshot() {
+		return nil, errReadOnly
+	}
+	return v.nodes.pin(ino)
+}
+
 // changeNode is change for one inode.
 func (v *Volume) changeNode(ino Ino, claim int64, apply func(*epoch, *node) error) error {
-	n, err := v.nodes.pin(ino)
+	n, err := v.pinToChange(ino)
 	if err != nil {
 		return err
 	}

@@ -189,6 +189,7 @@ func TestAuditFindsWrongCounts(t *testing.T) {
 		return errors.Join(err, f.blocks.Set(2, b))
 	}))
 	require.Equal(t, []string{
+		"data bytes of maps below 3: recorded as 9001, counted as 9000",
 		"references to block 2: recorded as 2, counted as 1", "data bytes of inodes below 3: recorded as 9001, counted as 9000",
 	}, r.check().IndexProblems)
 }

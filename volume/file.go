@@ -21,7 +21,7 @@ func (v *Volume) OpenFile(ino Ino) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if fileType(n.snapshot().Mode) != syscall.S_IFREG {
+	if fileType(n.current().Mode) != syscall.S_IFREG {
 		v.nodes.unpin(n)
 		return nil, errInvalid
 	}

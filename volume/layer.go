@@ -18,6 +18,10 @@ type layer struct {
 
 	// For the file's stored size before the commit: what the blocks take, and what they and the holes hide.
 	bytes, hidden int64
+	// recount has the commit add that size up anew.
+	recount bool
+	// unasked changes were not made through a File, so callers must be told of the new size.
+	unasked bool
 }
 
 // span is the block numbers from first up to end.
@@ -36,9 +40,10 @@ type block struct {
 	epoch  *epoch
 	number int64
 
-	data   []byte      // the plain bytes, in a buffer of the block size; what follows them reads as zeros
-	stored index.Block // once data is nil; a block of zeros stays empty
-	summed bool        // stored.PlainSum is set, and data is not all zeros
+	data   []byte        // the plain bytes, in a buffer of the block size; what follows them reads as zeros
+	stored index.Block   // once data is nil; a block of zeros stays empty
+	shared index.BlockID // of a block that exists already; stored then only tells its size
+	summed bool          // stored.PlainSum is set, and data is not all zeros
 	sealed bool
 	// replaced blocks are no longer in their layer.
 	replaced bool
@@ -114,6 +119,7 @@ type content struct {
 	number int64
 	data   []byte
 	stored index.Block
+	id     index.BlockID // zero until its first commit
 }
 
 func (c content) footprint() int64 { return int64(len(c.data)) + int64(c.stored.StoredSize) }
@@ -125,29 +131,34 @@ func (v *Volume) visit(n *node, s span, each func(content) error) error {
 	slices.Sort(layered)
 	layered = slices.Compact(layered)
 	var stop error
+	table := v.index.BlockTable()
+	visitStored := func(number int64, id index.BlockID) {
+		var stored index.Block
+		if stored, stop = table.Get(id); stop == nil {
+			stop = each(content{number: number, stored: stored, id: id})
+		}
+	}
 	visitLayered := func(below int64) {
 		for ; stop == nil && len(layered) > 0 && layered[0] < below; layered = layered[1:] {
-			if b, _ := n.find(layered[0]); b != nil && b.footprint() > 0 {
-				stop = each(content{b.number, b.data, b.stored})
+			if b, _ := n.find(layered[0]); b != nil && b.shared != 0 {
+				visitStored(b.number, b.shared)
+			} else if b != nil && b.footprint() > 0 {
+				stop = each(content{number: b.number, data: b.data, stored: b.stored})
 			}
 		}
 	}
 
 	if mapped := (span{s.first, min(s.end, n.mappedBlocks)}); mapped.first < mapped.end &&
 		!n.pending.erases(mapped) && !n.committing.erases(mapped) {
-		table := v.index.BlockTable()
-		err := eachMapped(v.index.Reader, n.ino, mapped, func(number int64, id *index.BlockID) error {
+		err := eachMapped(n.records.Reader, n.ino.stored(), mapped, func(number int64, id index.BlockID) error {
 			visitLayered(number)
 			if _, settled := n.find(number); stop == nil && !settled {
-				var stored index.Block
-				if stored, stop = table.Get(*id); stop == nil {
-					stop = each(content{number: number, stored: stored})
-				}
+				visitStored(number, id)
 			}
 			return stop
-		}, nil)
+		})
 		if err != nil {
-			return err
+			return n.records.explainLoss(err)
 		}
 	}
 	if visitLayered(s.end); errors.Is(stop, index.ErrStop) {
@@ -156,22 +167,17 @@ func (v *Volume) visit(n *node, s span, each func(content) error) error {
 	return stop
 }
 
-// eachMapped lists the ids that a map has within a span, and calls afterPage, if given, for each page with any.
-func eachMapped(r index.Reader, ino Ino, s span, each func(number int64, id *index.BlockID) error,
-	afterPage func(number int64, page *index.MapPage),
-) error {
+// eachMapped lists the ids that a map has within a span.
+func eachMapped(r index.Reader, ino index.Ino, s span, each func(number int64, id index.BlockID) error) error {
 	const size = index.MapPageSize
 	return r.MapPages(ino, s.first/size, (s.end-1)/size, func(number int64, page *index.MapPage) error {
 		for i := max(s.first-number*size, 0); i < min(s.end-number*size, size); i++ {
 			if page[i] == 0 {
 				continue
 			}
-			if err := each(number*size+i, &page[i]); err != nil {
+			if err := each(number*size+i, page[i]); err != nil {
 				return err
 			}
-		}
-		if afterPage != nil {
-			afterPage(number, page)
 		}
 		return nil
 	})

@@ -59,7 +59,7 @@ func readTree(v *Volume, ino Ino) (*plainFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &plainFile{ino: ino, mode: attr.Mode, xattrs: map[string]string{}}
+	p := &plainFile{ino: Ino(ino.stored()), mode: attr.Mode, xattrs: map[string]string{}}
 	names, err := v.XattrNames(ino)
 	for _, name := range names {
 		value, failure := v.Xattr(ino, name)
@@ -94,6 +94,7 @@ func readTree(v *Volume, ino Ino) (*plainFile, error) {
 type workload struct {
 	*rig
 	root *plainFile
+	kept []plainSnapshot
 	// pick returns a number below n.
 	pick func(n int) int
 	// held are open, whether or not they still have a name.
@@ -114,6 +115,7 @@ func (w *workload) steps() map[string]func() {
 		"create": w.create, "create more": w.create, "link": w.link, "remove": w.remove, "rename": w.rename,
 		"write": w.write, "write more": w.write, "write yet more": w.write, "truncate": w.truncate, "erase": w.erase,
 		"read": w.read, "seek": w.seek, "attributes": w.attributes, "hold": w.hold,
+		"snapshot": w.snapshot, "copy": w.copyRange, "copy more": w.copyRange, "policy": w.choosePolicy, "rewrite": w.rewrite,
 		"sync": func() { w.durably(w.Sync()) },
 		"upkeep": func() {
 			switch w.pick(4) {
@@ -150,10 +152,12 @@ func (w *workload) releaseAll() {
 	clear(w.held)
 }
 
-// choose returns nil if there is none.
-func (w *workload) choose(directory bool) *plainFile {
+func (w *workload) choose(directory bool) *plainFile { return w.chooseUnder(w.root, directory) }
+
+// chooseUnder returns nil if there is none.
+func (w *workload) chooseUnder(root *plainFile, directory bool) *plainFile {
 	var files []*plainFile
-	w.root.each("", func(_ string, f *plainFile) {
+	root.each("", func(_ string, f *plainFile) {
 		if (f.children != nil) == directory {
 			files = append(files, f)
 		}
@@ -295,7 +299,11 @@ func (w *workload) hold() {
 
 func (w *workload) write() {
 	w.onFile(func(p *plainFile, file *File) {
-		at, data := w.position(), sample.Kinds[w.pick(3)].Make(uint64(w.pick(1000)), w.length())
+		at, data := w.position(), sample.Kinds[w.pick(3)].Make(uint64(w.pick(1+w.pick(1000))), w.length())
+		if w.pick(4) == 0 {
+			// Equal blocks, for deduplication to find.
+			at, data = at/testBlock*testBlock, sample.Text.Make(1, 3*testBlock)
+		}
 		require.NoError(w.t, file.WriteAt(data, int64(at)))
 		p.resize(max(len(p.data), at+len(data)))
 		copy(p.data[at:], data)
@@ -322,12 +330,12 @@ func (w *workload) erase() {
 }
 
 func (w *workload) read() {
-	w.onFile(func(p *plainFile, file *File) {
+	w.onSource(func(p *plainFile, file *File) {
 		at, got := w.position(), bytes.Repeat([]byte{0xEE}, w.length())
 		length, err := file.ReadAt(got, int64(at))
 		require.NoError(w.t, err)
 		require.True(w.t, bytes.Equal(p.data[min(at, len(p.data)):min(at+len(got), len(p.data))], got[:length]))
-		attr, err := w.Attr(p.ino)
+		attr, err := w.Attr(file.node.ino)
 		require.NoError(w.t, err)
 		require.True(w.t, attr.StoredBytes > 0 || bytes.Count(p.data, []byte{0}) == len(p.data), "data with no stored size")
 	})
@@ -377,9 +385,9 @@ func (w *workload) attributes() {
 }
 
 func (w *workload) requireSameTree() {
-	got, err := readTree(w.Volume, Root)
+	got, err := stateOf(w.Volume)
 	require.NoError(w.t, err)
-	require.Equal(w.t, w.root.String(), got.String())
+	require.Equal(w.t, w.state(), got)
 }
 
 func (w *workload) removeAll(dir *plainFile) {
@@ -411,6 +419,9 @@ func TestVolumeAgreesWithTheModel(t *testing.T) {
 
 		w.releaseAll()
 		w.removeAll(w.root)
+		for len(w.kept) > 0 {
+			w.deleteSnapshot(w.pick(len(w.kept)))
+		}
 		require.NoError(t, w.Compact())
 		w.requireClean()
 		usage, err := w.Usage()

@@ -2,6 +2,7 @@ package volume
 
 import (
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -10,8 +11,10 @@ import (
 
 // node is an inode in memory.
 type node struct {
-	ino  Ino
-	pins int // guarded by its shard; a pinned node stays in the table
+	ino     Ino
+	records records
+	policy  atomic.Pointer[knownPolicy]
+	pins    int // guarded by its shard; a pinned node stays in the table
 
 	mu    sync.RWMutex // guards all below, and the blocks of its layers
 	inode index.Inode  // current, but for DataBytes and StoredBytes, which are those of the map
@@ -32,7 +35,7 @@ func newInode(mode, uid, gid uint32) index.Inode {
 
 func fileType(mode uint32) uint32 { return mode & syscall.S_IFMT }
 
-func (n *node) snapshot() index.Inode {
+func (n *node) current() index.Inode {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	return n.inode
@@ -41,10 +44,9 @@ func (n *node) snapshot() index.Inode {
 // nodeTable keeps the nodes that are in use, and a bounded number of others. It also counts callers' references,
 // which keep a file without names alive; those cost no node, since the kernel may hold millions.
 type nodeTable struct {
-	index     *index.Index
-	blockSize int64
-	perShard  int
-	shards    [32]nodeShard
+	load     func(Ino) (*node, error)
+	perShard int
+	shards   [32]nodeShard
 }
 
 type nodeShard struct {
@@ -54,9 +56,9 @@ type nodeShard struct {
 	orphans    map[Ino]bool // referenced, and without a name
 }
 
-func (t *nodeTable) init(x *index.Index, budget int, blockSize int64) {
+func (t *nodeTable) init(load func(Ino) (*node, error), budget int) {
 	const budgetPerNode = 16 << 10
-	t.index, t.blockSize, t.perShard = x, blockSize, budget/budgetPerNode/len(t.shards)
+	t.load, t.perShard = load, budget/budgetPerNode/len(t.shards)
 	for i := range t.shards {
 		s := &t.shards[i]
 		s.nodes, s.references, s.orphans = map[Ino]*node{}, map[Ino]uint64{}, map[Ino]bool{}
@@ -74,14 +76,13 @@ func (t *nodeTable) pin(ino Ino) (*node, error) {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
 	n := s.nodes[ino]
-	if n == nil {
-		inode, found, err := t.index.Inode(ino)
-		if err != nil {
+	if n != nil && n.records.isGone() && n.pins > 0 {
+		return nil, errStale
+	} else if n == nil || n.records.isGone() {
+		var err error
+		if n, err = t.load(ino); err != nil {
 			return nil, err
-		} else if !found {
-			return nil, errStale
 		}
-		n = &node{ino: ino, inode: inode, mappedBlocks: blocksIn(inode.Size, t.blockSize), indexed: true, listedOrphan: inode.Links == 0}
 		s.nodes[ino] = n
 	}
 	n.pins++
@@ -91,10 +92,10 @@ func (t *nodeTable) pin(ino Ino) (*node, error) {
 func blocksIn(size, blockSize int64) int64 { return size/blockSize + min(size%blockSize, 1) }
 
 // add returns the pinned node of a new inode.
-func (t *nodeTable) add(ino Ino, inode index.Inode) *node {
+func (t *nodeTable) add(ino Ino, r index.Reader, inode index.Inode) *node {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
-	s.nodes[ino] = &node{ino: ino, inode: inode, pins: 1}
+	s.nodes[ino] = &node{ino: ino, records: records{Reader: r}, inode: inode, pins: 1}
 	return s.nodes[ino]
 }
 
@@ -108,7 +109,7 @@ func (t *nodeTable) unpin(n *node) {
 	s := t.lock(n.ino)
 	defer s.mu.Unlock()
 	// Nobody holds the lock of a node without pins, so its fields can be read.
-	if n.pins--; n.pins == 0 && n.deleted {
+	if n.pins--; n.pins == 0 && (n.deleted || n.records.isGone()) {
 		delete(s.nodes, n.ino)
 	}
 	if len(s.nodes) > t.perShard {

@@ -38,7 +38,7 @@ type history struct {
 func record(t *testing.T, seed uint64, steps int, lies func(memdisk.Op, blockstore.Kind) bool) *history {
 	r := rand.New(rand.NewPCG(seed, 0))
 	w := newWorkload(newRig(t, memdisk.New(64<<20)), r.IntN)
-	h := &history{states: []string{w.root.String()}}
+	h := &history{states: []string{w.state()}}
 	var now moment
 	var indexFile os.FileInfo
 	w.synced = func() {
@@ -70,7 +70,7 @@ func record(t *testing.T, seed uint64, steps int, lies func(memdisk.Op, blocksto
 		now.current++
 		h.mu.Unlock()
 		all[names[r.IntN(len(names))]]()
-		h.states = append(h.states, w.root.String())
+		h.states = append(h.states, w.state())
 	}
 	w.releaseAll()
 	w.close()
@@ -97,28 +97,33 @@ func (h *history) firstFault(t *testing.T, cutsEach int) error {
 	return nil
 }
 
-// recovers checks the volume after the power cut, and again after it has been used and killed.
+// recovers checks the volume after the power cut: read-only, writable, and again after it has been used and killed.
 func recovers(r *rig, allowed []string) error {
 	var first string
-	for round := range 2 {
+	for round := range 3 {
+		r.options.ReadOnly = round == 0
 		if err := r.tryOpen(); err != nil {
 			return err
 		}
-		tree, err := readTree(r.Volume, Root)
+		state, err := stateOf(r.Volume)
 		if err != nil {
 			return err
 		}
 		if round == 0 {
-			first = tree.String()
+			first = state
 		}
-		if state := tree.String(); state != first || !slices.Contains(allowed, state) {
+		if state != first || !slices.Contains(allowed, state) {
 			return fmt.Errorf("the volume is as it never was since the last sync:\n%s", state)
 		}
+		// A lost index is a problem only until a writable mount has rebuilt it.
+		r.rebuiltBecause = nil
 		if report, err := r.Check(noProgress); err != nil || !report.Clean() {
 			return fmt.Errorf("the volume needs repair: %+v, %w", report, err)
 		}
-		if err := errors.Join(r.commit(nil), r.removeEmptySegments()); err != nil {
-			return err
+		if round == 1 {
+			if err := errors.Join(r.commit(nil), r.resume(), r.removeEmptySegments()); err != nil {
+				return err
+			}
 		}
 		r.kill()
 	}

@@ -28,7 +28,7 @@ func (f *File) ReadAt(data []byte, offset int64) (length int, err error) {
 		return f.volume.readStored(stored)
 	})
 	if err != nil {
-		return 0, fmt.Errorf("reading inode %d at byte %d: %w", f.node.ino, offset, err)
+		return 0, fmt.Errorf("reading inode %d at byte %d: %w", f.node.ino, offset, f.node.records.explainLoss(err))
 	}
 	return length, nil
 }

@@ -39,7 +39,7 @@ func (r *readAhead) observe(f *File, offset, length int64) {
 		c.streams.Add(1)
 		r.window, r.fetchedTo = shortestWindow/2, offset
 	}
-	size := f.node.snapshot().Size
+	size := f.node.current().Size
 	r.fetchedTo = max(r.fetchedTo, offset)
 	if r.fetchedTo >= size || r.fetchedTo-r.next > r.window {
 		return

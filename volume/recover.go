@@ -57,9 +57,9 @@ func (v *Volume) resumeIndex() (logIsBehind bool, err error) {
 
 // readEssentials reads what mounting needs. If that fails, a new index is the only way on.
 func readEssentials(x *index.Index) error {
-	_, _, rootErr := x.Inode(Root)
-	_, _, aclErr := x.Xattr(Root, accessACL)
-	return cmp.Or(rootErr, aclErr, new(ledger).load(x), x.Orphans(func(ino Ino) error {
+	_, _, rootErr := x.Inode(Root.stored())
+	_, _, aclErr := x.Xattr(Root.stored(), accessACL)
+	return cmp.Or(rootErr, aclErr, new(ledger).load(x), x.Orphans(func(ino index.Ino) error {
 		_, _, err := x.Inode(ino)
 		return err
 	}))

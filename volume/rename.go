@@ -66,7 +66,7 @@ func (m *naming) checkRename(from, to slot, options RenameOptions) error {
 		return m.checkOutside(to, from.dir)
 	case to.node != nil:
 		return to.checkRemovable(from.isDirectory())
-	case from.isDirectory() && to.dir.snapshot().Links >= MaxLinks:
+	case from.isDirectory() && to.dir.current().Links >= MaxLinks:
 		return errTooManyLinks
 	}
 	return nil

@@ -112,7 +112,7 @@ func (v *Volume) rollBack(r *Repaired, setAside func(blockstore.Name) error) err
 }
 
 func (v *Volume) latestChange() (latest time.Time, err error) {
-	err = v.index.Inodes(func(_ Ino, inode index.Inode) error {
+	err = v.index.Inodes(func(_ index.Ino, inode index.Inode) error {
 		if inode.Ctime.After(latest) {
 			latest = inode.Ctime
 		}

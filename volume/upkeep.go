@@ -68,7 +68,7 @@ func (v *Volume) runUpkeep() {
 	if u.stopped.Load() || v.Failure() != nil {
 		return
 	}
-	v.report("upkeep", v.tend(routine))
+	v.report("upkeep", errors.Join(v.tend(routine), v.resume()))
 
 	// Writers that are still busy would only make the reserve grow again.
 	v.gate.RLock()
@@ -77,6 +77,27 @@ func (v *Volume) runUpkeep() {
 	if idle {
 		v.space.Fit()
 	}
+}
+
+// resume finishes the work of commands that were cut short.
+func (v *Volume) resume() error {
+	var err error
+	if v.sweeping.TryLock() {
+		if v.published.Load().Sweeping {
+			err = v.sweep(nil)
+		}
+		v.sweeping.Unlock()
+	}
+	if v.recounting.TryLock() {
+		if s := v.published.Load(); s.Recounting && s.Restoring == 0 {
+			err = errors.Join(err, v.recountAll())
+		}
+		v.recounting.Unlock()
+	}
+	if errors.Is(err, errClosing) {
+		return nil
+	}
+	return err
 }
 
 func (u *upkeep) stop() {
@@ -106,7 +127,7 @@ func (v *Volume) Compact() error {
 	if err := v.Sync(); err != nil {
 		return err
 	}
-	return errors.Join(v.removeEmptySegments(), v.clean(thorough), v.tendIndex(thorough))
+	return errors.Join(v.resume(), v.removeEmptySegments(), v.clean(thorough), v.tendIndex(thorough))
 }
 
 // Settle is Sync, after which Usage is exact: no space is held for changes any more.
@@ -132,11 +153,24 @@ func (v *Volume) makeRoom() error {
 	return v.admit(0)
 }
 
-// setReserve holds back room to clean one segment, and to write a checkpoint and the records of deleting everything.
 func (v *Volume) setReserve() {
+	s := v.published.Load()
+	v.space.SetBase(v.reserveFor(len(s.snapshots) > 0, s.Restoring != 0))
+}
+
+// reserveFor is room to clean one segment, and to write a checkpoint and the records of deleting everything. With a
+// snapshot, those records move to the history. A restore also copies the snapshot's own.
+func (v *Volume) reserveFor(snapshots, restoring bool) int64 {
 	segments, segmentLimit := v.segments.Usage()
 	indexBytes, _ := v.index.Usage()
-	v.space.SetBase(min(segments, segmentLimit) + indexBytes/2 + slack)
+	room := min(segments, segmentLimit) + indexBytes/2 + slack
+	if snapshots {
+		room += indexBytes
+	}
+	if restoring {
+		room += 2 * indexBytes
+	}
+	return room
 }
 
 // keepUpWithCommits makes the caller wait while the index file is far behind.

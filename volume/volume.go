@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -14,9 +15,6 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
 )
-
-// Ino numbers an inode.
-type Ino = index.Ino
 
 // Root is the top directory.
 const Root Ino = 1
@@ -34,7 +32,7 @@ func StoreIn(f *blockstore.Folder) Store {
 	return Store{Disk: f, Superblock: f.Superblock, Reserved: f.Reserved(), IndexPath: filepath.Join(f.Path, "index.db")}
 }
 
-// Options configure an open volume. All must be set.
+// Options configure an open volume. All but Restoring must be set.
 type Options struct {
 	Engine  codec.Engine
 	Setting codec.Setting
@@ -42,6 +40,8 @@ type Options struct {
 	Log     *slog.Logger
 	// ReadOnly volumes write nothing to the store.
 	ReadOnly bool
+	// Restoring hears how many records Open has changed, if it has a restore to finish.
+	Restoring Progress
 
 	// manual turns off commits and upkeep in the background, for tests that choose their moments.
 	manual bool
@@ -54,6 +54,7 @@ type Volume struct {
 	blockSize int64
 
 	index    *index.Index
+	present  index.Reader // the index, unless the volume is read-only and a restore is unfinished
 	space    *blockstore.Space
 	segments *blockstore.Segments
 	log      *blockstore.Log
@@ -65,8 +66,9 @@ type Volume struct {
 	upkeep    upkeep
 
 	// See the package comment for these.
-	cleaning, flushing, committing sync.Mutex
-	gate, names                    sync.RWMutex
+	deduplicating, recounting, sweeping, snapshotting sync.Mutex
+	cleaning, flushing, committing                    sync.Mutex
+	gate, names                                       sync.RWMutex
 
 	// Guarded by gate.
 	epoch  *epoch
@@ -76,12 +78,15 @@ type Volume struct {
 	ledger    ledger
 	committed uint64 // the last durable epoch
 	wrote     bool   // since Open
+	resized   func(Ino)
 
 	// rebuiltBecause is what was wrong with the index file when the volume was opened.
 	rebuiltBecause error
 
-	totals  atomic.Pointer[index.Totals] // as of the last commit
-	failure atomic.Pointer[error]
+	published     atomic.Pointer[summary] // as of the last commit
+	policyVersion atomic.Uint64
+	sharings      atomic.Uint64 // counts the changes that made a file share blocks
+	failure       atomic.Pointer[error]
 }
 
 // Open recovers the volume in a store, or makes an empty one in a new store.
@@ -115,18 +120,22 @@ func (v *Volume) start() error {
 	if v.segments, err = blockstore.OpenSegments(v.store.Disk, v.space, v.ledger.LastSegment+1); err != nil {
 		return err
 	}
-	totals := v.ledger.Totals
-	v.totals.Store(&totals)
-	v.lastIno.Store(uint64(totals.LastIno))
-	v.nodes.init(v.index, v.options.Memory.budget, v.blockSize)
+	v.publish()
+	v.lastIno.Store(uint64(v.ledger.LastIno))
+	v.present = v.index.Reader
+	v.nodes.init(v.loadNode, v.options.Memory.budget)
 	v.committed, _ = v.index.Progress()
 	v.epoch = v.newEpoch(v.committed + 1)
 
 	if v.committed == 0 {
 		return v.format()
 	}
-	if v.options.ReadOnly {
-		return nil
+	unfinished, err := restoring(v.ledger.snapshots, v.ledger.Totals)
+	if unfinished != nil && v.options.ReadOnly {
+		v.present = v.index.At(unfinished.Commit, nil)
+	}
+	if err != nil || v.options.ReadOnly {
+		return err
 	}
 	if logIsBehind {
 		v.options.Log.Warn("the journal has lost its end; writing a checkpoint from the index")
@@ -134,10 +143,16 @@ func (v *Volume) start() error {
 			return err
 		}
 	}
-	v.setReserve()
-	v.wakeUpkeep()
-	return v.index.Orphans(v.reclaimNow)
+	if v.setReserve(); unfinished != nil {
+		if err := v.finishRestore(unfinished); err != nil {
+			return err
+		}
+	}
+	defer v.wakeUpkeep()
+	return v.index.Orphans(func(ino index.Ino) error { return v.reclaimNow(Ino(ino)) })
 }
+
+func (v *Volume) publish() { v.published.Store(new(v.ledger.summary)) }
 
 func (v *Volume) format() error {
 	if bytes, _ := v.segments.Usage(); bytes > 0 {
@@ -145,8 +160,8 @@ func (v *Volume) format() error {
 			blockstore.ErrDamaged)
 	}
 	v.lastIno.Store(uint64(Root))
-	root := v.nodes.add(Root, newInode(syscall.S_IFDIR|0o755, uint32(os.Geteuid()), uint32(os.Getegid())))
-	root.inode.Links, root.inode.Parent = 2, Root
+	root := v.nodes.add(Root, v.present, newInode(syscall.S_IFDIR|0o755, uint32(os.Geteuid()), uint32(os.Getegid())))
+	root.inode.Links, root.inode.Parent = 2, Root.stored()
 	if v.options.ReadOnly {
 		return nil
 	}
@@ -171,8 +186,35 @@ func (v *Volume) Close() error {
 	return errors.Join(err, v.closeFiles())
 }
 
-// Interrupt makes a check or a compaction that is running end soon, so that the volume can be closed.
+// Interrupt makes the long calls that are running end soon, so that the volume can be closed.
 func (v *Volume) Interrupt() { v.upkeep.stopped.Store(true) }
+
+// Progress hears how much of some work is done, of how much; a total of zero is not known. If it returns an error, the
+// work ends with that.
+type Progress func(done, total int64) error
+
+var errClosing = errors.New("it was cut short, since the volume is closing")
+
+// advance reports progress, if that is wanted, and returns an error if the work must end.
+func (v *Volume) advance(progress Progress, done, total int64) error {
+	if v.upkeep.stopped.Load() {
+		return errClosing
+	} else if progress == nil {
+		return nil
+	}
+	return progress(done, total)
+}
+
+// explain puts an errno into words, for the user of a command.
+func (v *Volume) explain(err error) error {
+	switch {
+	case errors.Is(err, errNoSpace):
+		return fmt.Errorf("the store's disk is full (%w); delete files or snapshots, and try again", err)
+	case errors.Is(err, errReadOnly):
+		return cmp.Or(v.Failure(), errors.New("the volume is read-only; mount it without ro"))
+	}
+	return err
+}
 
 // Freeze refuses all further changes, and makes those before it durable. It is for a process that must end while
 // the volume is in use.
@@ -183,11 +225,15 @@ func (v *Volume) Freeze() error {
 	return v.Sync()
 }
 
-func (v *Volume) finish() error {
+func (v *Volume) reclaimOrphans() {
 	for _, ino := range v.nodes.takeOrphans() {
 		// If this fails, the next mount does it.
 		v.report("removing a deleted file", v.reclaimNow(ino))
 	}
+}
+
+func (v *Volume) finish() error {
+	v.reclaimOrphans()
 	if err := v.Sync(); err != nil {
 		return err
 	}
@@ -260,8 +306,9 @@ func (v *Volume) fail(cause error) error {
 
 // Usage is how much a volume holds, as of its last commit, and how much more it could.
 type Usage struct {
-	Inodes int64
-	// LogicalBytes is the files' data without holes, and StoredBytes what that is compressed to.
+	Inodes    int64
+	Snapshots int
+	// LogicalBytes is the files' data without holes, and StoredBytes what that and the snapshots' data take.
 	LogicalBytes, StoredBytes int64
 	// DiskBytes is all that the store occupies, with its reserve; FreeBytes is what the disk has left for it.
 	DiskBytes, ReserveBytes, FreeBytes int64
@@ -270,7 +317,7 @@ type Usage struct {
 
 // Usage never waits for a commit.
 func (v *Volume) Usage() (Usage, error) {
-	totals := v.totals.Load()
+	totals := v.published.Load()
 	segments, _ := v.segments.Usage()
 	journal, checkpoints := v.log.Usage()
 	_, indexFile := v.index.Usage()
@@ -283,6 +330,6 @@ func (v *Volume) Usage() (Usage, error) {
 	return Usage{
 		Inodes: totals.Inodes, LogicalBytes: totals.DataBytes, StoredBytes: totals.StoredBytes,
 		DiskBytes: segments + journal + checkpoints + indexFile + reserve, ReserveBytes: reserve,
-		FreeBytes: max(free+unclaimed, 0), BlockSize: int(v.blockSize),
+		FreeBytes: max(free+unclaimed, 0), BlockSize: int(v.blockSize), Snapshots: len(totals.snapshots),
 	}, err
 }

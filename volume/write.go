@@ -16,6 +16,8 @@ func (f *File) WriteAt(data []byte, offset int64) error {
 		return errInvalid
 	} else if int64(len(data)) > MaxFileSize-offset {
 		return errTooBig
+	} else if f.node.ino.InSnapshot() {
+		return errReadOnly
 	}
 	f.wrote.Store(true)
 	for len(data) > 0 {

@@ -171,7 +171,12 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 		return cmp.Or(cmp.Compare(a.node.ino, b.node.ino), cmp.Compare(a.number, b.number))
 	})
 	jobs, jobOf := make([]codec.Block, 0, len(batch)), make([]int, len(batch))
+	settings := make([]codec.Setting, 0, len(batch))
+	var setting codec.Setting
 	for i, b := range batch {
+		if i == 0 || b.node != batch[i-1].node {
+			setting = w.volume.settingOf(b.node.ino)
+		}
 		b.node.mu.RLock()
 		replaced := b.replaced
 		b.node.mu.RUnlock()
@@ -182,15 +187,12 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 		if !b.summed {
 			job.PlainSum = codec.Checksum(b.data)
 		}
-		jobOf[i], jobs, slab = len(jobs), append(jobs, job), slab[len(b.data):]
+		jobOf[i], jobs, settings, slab = len(jobs), append(jobs, job), append(settings, setting), slab[len(b.data):]
 	}
 
-	if err := w.volume.options.Engine.Compress(jobs, w.volume.options.Setting); err != nil {
+	payloads, err := w.volume.compress(jobs, settings)
+	if err != nil {
 		return err
-	}
-	payloads := make([][]byte, len(jobs))
-	for i := range jobs {
-		payloads[i] = jobs[i].Stored
 	}
 	places, err := w.volume.segments.Append(payloads, blockstore.Promised)
 	if err != nil {
@@ -201,7 +203,7 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 	for i, b := range batch {
 		var stored index.Block
 		if j := jobOf[i]; j >= 0 {
-			stored = storedBlock(&jobs[j], places[j])
+			stored = storedBlock(&jobs[j], settings[j], places[j])
 			b.epoch.mu.Lock()
 			b.epoch.appended = append(b.epoch.appended, places[j])
 			b.epoch.mu.Unlock()
@@ -217,9 +219,36 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 	return nil
 }
 
-func storedBlock(job *codec.Block, place blockstore.Place) index.Block {
+// compress gives the engine a batch for each setting, and returns the payloads.
+func (v *Volume) compress(jobs []codec.Block, settings []codec.Setting) ([][]byte, error) {
+	payloads := make([][]byte, len(jobs))
+	var done []codec.Setting
+	for _, setting := range settings {
+		if slices.Contains(done, setting) {
+			continue
+		}
+		done = append(done, setting)
+		var batch []codec.Block
+		for i := range jobs {
+			if settings[i] == setting {
+				batch = append(batch, jobs[i])
+			}
+		}
+		if err := v.options.Engine.Compress(batch, setting); err != nil {
+			return nil, err
+		}
+		for i := range jobs {
+			if settings[i] == setting {
+				jobs[i], payloads[i], batch = batch[0], batch[0].Stored, batch[1:]
+			}
+		}
+	}
+	return payloads, nil
+}
+
+func storedBlock(job *codec.Block, setting codec.Setting, place blockstore.Place) index.Block {
 	return index.Block{
-		Segment: place.Segment, Offset: place.Offset, Codec: job.Codec, Filter: job.Filter, References: 1,
+		Segment: place.Segment, Offset: place.Offset, Codec: job.Codec, Filter: job.Filter, Recipe: index.RecipeOf(setting), References: 1,
 		StoredSize: uint32(len(job.Stored)), StoredSum: job.StoredSum,
 		PlainSize: uint32(len(job.Plain)), PlainSum: job.PlainSum,
 	}

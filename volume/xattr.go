@@ -8,20 +8,22 @@ import (
 )
 
 // xattr spares most files a look in the index.
-func (v *Volume) xattr(ino Ino, inode *index.Inode, name string) ([]byte, bool, error) {
+func (n *node) xattr(inode *index.Inode, name string) ([]byte, bool, error) {
 	if inode.XattrListBytes == 0 {
 		return nil, false, nil
 	}
-	return v.index.Xattr(ino, name)
+	value, found, err := n.records.Xattr(n.ino.stored(), name)
+	return value, found, n.records.explainLoss(err)
 }
 
 // Xattr returns an extended attribute.
 func (v *Volume) Xattr(ino Ino, name string) ([]byte, error) {
-	attr, err := v.Attr(ino)
+	n, err := v.nodes.pin(ino)
 	if err != nil {
 		return nil, err
 	}
-	value, found, err := v.xattr(ino, &attr.Inode, name)
+	defer v.nodes.unpin(n)
+	value, found, err := n.xattr(new(n.current()), name)
 	if err == nil && !found {
 		err = errNoAttribute
 	}
@@ -30,11 +32,16 @@ func (v *Volume) Xattr(ino Ino, name string) ([]byte, error) {
 
 // XattrNames lists an inode's extended attributes.
 func (v *Volume) XattrNames(ino Ino) ([]string, error) {
-	attr, err := v.Attr(ino)
-	if err != nil || attr.XattrListBytes == 0 {
+	n, err := v.nodes.pin(ino)
+	if err != nil {
 		return nil, err
 	}
-	return v.index.XattrNames(ino)
+	defer v.nodes.unpin(n)
+	if n.current().XattrListBytes == 0 {
+		return nil, nil
+	}
+	names, err := n.records.XattrNames(ino.stored())
+	return names, n.records.explainLoss(err)
 }
 
 // XattrOptions are the conditions of SetXattr.
@@ -52,6 +59,10 @@ func (v *Volume) SetXattr(ino Ino, name string, value []byte, options XattrOptio
 	case len(value) > maxXattrBytes:
 		return errValueTooBig
 	}
+	value, err := checkChoice(name, value)
+	if err != nil {
+		return err
+	}
 	var list acl
 	if name == accessACL || name == defaultACL {
 		var ok bool
@@ -59,8 +70,8 @@ func (v *Volume) SetXattr(ino Ino, name string, value []byte, options XattrOptio
 			return errInvalid
 		}
 	}
-	return v.changeNode(ino, metadataClaim+3*int64(len(value)), func(e *epoch, n *node) error {
-		_, exists, err := v.xattr(ino, &n.inode, name)
+	return v.changeXattr(ino, name, metadataClaim+3*int64(len(value)), func(e *epoch, n *node) error {
+		_, exists, err := n.xattr(&n.inode, name)
 		switch {
 		case err != nil:
 			return err
@@ -91,8 +102,8 @@ func (v *Volume) SetXattr(ino Ino, name string, value []byte, options XattrOptio
 
 // RemoveXattr removes an extended attribute.
 func (v *Volume) RemoveXattr(ino Ino, name string) error {
-	return v.changeNode(ino, 0, func(e *epoch, n *node) error {
-		_, exists, err := v.xattr(ino, &n.inode, name)
+	return v.changeXattr(ino, name, 0, func(e *epoch, n *node) error {
+		_, exists, err := n.xattr(&n.inode, name)
 		switch {
 		case err != nil:
 			return err
@@ -110,12 +121,12 @@ func (v *Volume) RemoveXattr(ino Ino, name string) error {
 func listBytes(name string) int64 { return int64(len(name) + 1) }
 
 func (e *epoch) addXattr(ino Ino, inode *index.Inode, name string, value []byte) {
-	e.batch.SetXattr(ino, name, value)
+	e.batch.SetXattr(ino.stored(), name, value)
 	e.weight.Add(int64(2*len(value) + nodeWeight/4))
 	inode.XattrListBytes += listBytes(name)
 }
 
 func (e *epoch) deleteXattr(ino Ino, inode *index.Inode, name string) {
-	e.batch.DeleteXattr(ino, name)
+	e.batch.DeleteXattr(ino.stored(), name)
 	inode.XattrListBytes -= listBytes(name)
 }

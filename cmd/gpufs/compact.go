@@ -34,7 +34,7 @@ func compactCommand() *cobra.Command {
 func (t target) compact() (before, after volume.Usage, err error) {
 	if t.daemon != nil {
 		before = currentStatus(t.daemon).Usage
-		reply, err := t.daemon.Do(control.Compact, nil)
+		reply, err := t.daemon.Do(control.Compact)
 		return before, reply.Status.Usage, err
 	}
 	err = t.withVolume(true, func(v *volume.Volume) (err error) {

@@ -43,7 +43,10 @@ type daemon struct {
 	server *fs.Server
 	mount  mounttable.Mount
 
-	// Commands hold inUse shared while they use the volume. Closing it takes it for good.
+	commands control.Server
+	restores chan *restoreRequest
+
+	// Commands hold inUse shared while they use the volume. A restore takes it, and closing for good.
 	inUse     sync.RWMutex
 	finishing atomic.Bool
 	closed    chan struct{}
@@ -59,28 +62,39 @@ func (d *daemon) run(ready func()) error {
 	if err := d.start(); err != nil {
 		return err
 	}
-	commands, err := control.Listen(d.mount.Device, d.store, d.handle)
-	if err != nil {
+	d.commands.Handle, d.restores = d.handle, make(chan *restoreRequest)
+	if err := d.commands.Listen(d.mount.Device, d.store); err != nil {
 		return errors.Join(err, d.stop())
 	}
 	d.log.Info("mounted", "store", d.store, "mountpoint", d.mountpoint, "pid", os.Getpid())
 	ready()
 
-	select {
-	case <-d.server.Done():
-		d.outcome = d.close()
-	case received := <-signals:
-		d.log.Info("unmounting", "signal", received.String())
-		d.outcome = d.stop()
-	}
+	d.outcome = d.await(signals)
 	if d.outcome != nil {
 		d.log.Error("unmounted, but not all was stored", "error", d.outcome)
 	} else {
 		d.log.Info("unmounted")
 	}
 	close(d.closed)
-	commands.Drain()
+	d.commands.Drain()
 	return d.outcome
+}
+
+// await returns once the volume is closed.
+func (d *daemon) await(signals <-chan os.Signal) error {
+	for {
+		select {
+		case <-d.server.Done():
+			return d.close()
+		case received := <-signals:
+			d.log.Info("unmounting", "signal", received.String())
+			return d.stop()
+		case r := <-d.restores:
+			if err := d.restore(r); err != nil {
+				return err
+			}
+		}
+	}
 }
 
 // start checks all that it can before it changes anything.
@@ -114,12 +128,13 @@ func (d *daemon) start() error {
 			return err
 		}
 	}
-	if err := d.serve(); err != nil {
+	if err := d.serve(nil); err != nil {
 		if creating {
 			discardStore(d.store, statErr != nil)
 		}
 		return err
 	}
+	d.logs.open(d)
 	if d.defaultStore {
 		tell(d.user, "the store is "+d.store)
 	}
@@ -145,9 +160,10 @@ func (d *daemon) startEngine() (err error) {
 	return nil
 }
 
-func (d *daemon) serve() (err error) {
+func (d *daemon) serve(restoring volume.Progress) (err error) {
 	d.volume, err = volume.Open(volume.StoreIn(d.folder), volume.Options{
 		Engine: d.engine, Setting: d.options.setting, Memory: d.memory, Log: d.log, ReadOnly: d.options.readOnly(),
+		Restoring: restoring,
 	})
 	if err != nil {
 		return fmt.Errorf("cannot open store %s: %w", d.store, err)
@@ -158,7 +174,6 @@ func (d *daemon) serve() (err error) {
 	if err != nil {
 		return errors.Join(err, d.volume.Close())
 	}
-	d.logs.open(d)
 	d.mount, _, err = mounttable.At(d.mountpoint)
 	return err
 }
@@ -209,42 +224,4 @@ func (d *daemon) close() error {
 	d.volume.Interrupt()
 	d.inUse.Lock()
 	return errors.Join(d.volume.Close(), d.folder.Close())
-}
-
-var errFinishing = errors.New("it has been unmounted; try again")
-
-func (d *daemon) handle(command control.Command, progress func(done, total int64) error) (reply control.Reply, err error) {
-	if command == control.AwaitExit {
-		<-d.closed
-		return reply, d.outcome
-	}
-	reply.Status = control.Status{
-		PID: os.Getpid(), Mountpoint: d.mountpoint, Store: d.store, Log: d.logs.place(), Device: d.mount.Device,
-		ReadOnly: d.options.readOnly(), Codec: d.options.setting.Codec.String(), Level: d.options.setting.Level,
-	}
-	if reply.Status.Finishing = d.finishing.Load() || !d.inUse.TryRLock(); reply.Status.Finishing {
-		if command != control.Describe {
-			err = errFinishing
-		}
-		return reply, err
-	}
-	defer d.inUse.RUnlock()
-
-	switch command {
-	case control.Describe:
-	case control.Sync:
-		err = d.volume.Settle()
-	case control.Compact:
-		err = d.volume.Compact()
-	case control.Check:
-		reply.Report, err = checkFolder(d.folder, func() (volume.Report, error) { return d.volume.Check(progress) })
-	default:
-		err = fmt.Errorf("the daemon does not know the command %q; mount again with this gpufs", command)
-	}
-	if failure := d.volume.Failure(); failure != nil {
-		reply.Status.Failure = failure.Error()
-	}
-	usage, usageErr := d.volume.Usage()
-	reply.Status.Usage, reply.Status.Engine = usage, d.engine.Status()
-	return reply, errors.Join(err, usageErr)
 }

@@ -66,7 +66,7 @@ func fsckCommand() *cobra.Command {
 		},
 	}
 	command.Flags().BoolVar(&repair, "repair", false, "rebuild a lost or damaged index or log")
-	command.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	jsonFlag(command, &asJSON)
 	return command
 }
 
@@ -86,7 +86,7 @@ func (t target) fsck(repair bool, progress volume.Progress) (report volume.Repor
 			return report, repaired, fmt.Errorf("a mounted store cannot be repaired; unmount %s, and run this on %s",
 				t.daemon.Status.Mountpoint, t.store)
 		}
-		reply, err := t.daemon.Do(control.Check, progress)
+		reply, err := t.daemon.Ask(control.Request{Command: control.Check}, progress)
 		return reply.Report, repaired, err
 	}
 	err = t.withFolder(repair, func(folder *blockstore.Folder, options volume.Options) (err error) {

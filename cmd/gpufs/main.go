@@ -23,7 +23,8 @@ func main() {
 		// What goes wrong before this is found by cobra, and is wrong usage.
 		PersistentPreRun: func(*cobra.Command, []string) { started = true },
 	}
-	root.AddCommand(mountCommand(), unmountCommand(), statsCommand(), fsckCommand(), compactCommand(), benchCommand())
+	root.AddCommand(mountCommand(), unmountCommand(), statsCommand(), fsckCommand(), compactCommand(), benchCommand(),
+		duCommand(), setCommand(), recompressCommand(), snapshotCommand(), cloneCommand(), dedupCommand())
 
 	command, err := root.ExecuteC()
 	if err == nil {

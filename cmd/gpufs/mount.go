@@ -55,7 +55,7 @@ func mountCommand() *cobra.Command {
 
 func (d *daemon) locate(args []string) (err error) {
 	if args[0] == "" || args[len(args)-1] == "" {
-		return usageError{errors.New("a path is empty; name a folder")}
+		return errEmptyPath
 	}
 	if d.mountpoint, err = mounttable.Resolve(args[len(args)-1]); err != nil {
 		return err

@@ -15,6 +15,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/policy"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -56,22 +57,16 @@ var valueOptions = map[string]func(o *mountOptions, value string) error{
 		return choose(&o.io, value, fs.IOAuto, fs.IOCached, fs.IODirect)
 	},
 	"device": func(o *mountOptions, value string) error { return parseNumber(&o.device, value) },
-	"level": func(o *mountOptions, value string) error {
-		return cmp.Or(parseNumber(&o.setting.Level, value), o.setting.Check())
-	},
-	"codec": func(o *mountOptions, value string) (err error) {
-		o.setting.Codec, err = codec.Parse(value)
-		return err
-	},
-	"filter": func(o *mountOptions, value string) error {
-		o.setting.Filter = value == "auto"
-		return choose(&value, value, "auto", "none")
-	},
+	"level":  settingOption("level"), "codec": settingOption("codec"), "filter": settingOption("filter"),
 	"block_size": func(o *mountOptions, value string) error {
 		return cmp.Or(parseSize(&o.blockSize, value, 0), blockstore.CheckBlockSize(o.blockSize))
 	},
 	"memory":     func(o *mountOptions, value string) error { return parseSize(&o.memory, value, volume.MinMemory) },
 	"gpu_memory": func(o *mountOptions, value string) error { return parseSize(&o.gpuMemory, value, 32<<20) },
+}
+
+func settingOption(key string) func(*mountOptions, string) error {
+	return func(o *mountOptions, value string) error { return policy.Apply(&o.setting, key, value) }
 }
 
 // mountFlags each have a word that sets them, and one that clears them.

@@ -7,11 +7,12 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"time"
 	"unicode"
 	"unicode/utf8"
 
-	"golang.org/x/sys/unix"
+	"github.com/spf13/cobra"
+
+	"github.com/gpufs/gpufs/internal/inquiry"
 )
 
 // printable escapes what a file name could use to break a line or to steer a terminal.
@@ -32,7 +33,17 @@ func printable(text string) string {
 // tell writes one line for the user. There is nobody to tell if that fails.
 func tell(w io.Writer, text string) { _, _ = fmt.Fprintln(w, "gpufs:", printable(text)) }
 
-func printJSON[T stats | []stats | fsckResult](value T) error {
+func jsonFlag(command *cobra.Command, asJSON *bool) {
+	command.Flags().BoolVar(asJSON, "json", false, "print JSON")
+}
+
+// output is what commands print as JSON.
+type output interface {
+	stats | []stats | fsckResult | []treeUsage | map[string]inquiry.Choice | passResult | cloneResult |
+		snapshotResult | []snapshotResult | restoreResult | deleteResult
+}
+
+func printJSON[T output](value T) error {
 	out := json.NewEncoder(os.Stdout)
 	out.SetIndent("", "  ")
 	out.SetEscapeHTML(false)
@@ -48,27 +59,4 @@ func humanBytes(bytes int64) string {
 		value /= 1024
 	}
 	return fmt.Sprintf("%.1f %ciB", value, "KMGTPE"[unit])
-}
-
-// progressBar draws on standard error, if that is a terminal.
-type progressBar struct {
-	label string
-	drawn time.Time
-}
-
-func (p *progressBar) update(done, total int64) error {
-	if _, err := unix.IoctlGetTermios(int(os.Stderr.Fd()), unix.TCGETS); err == nil && time.Since(p.drawn) > 100*time.Millisecond {
-		const width = 30
-		share := min(float64(done)/float64(max(total, 1)), 1)
-		fmt.Fprintf(os.Stderr, "\r%s [%-*s] %3.0f%%  %s of %s\x1b[K", p.label, width, strings.Repeat("=", int(share*width)),
-			100*share, humanBytes(done), humanBytes(total))
-		p.drawn = time.Now()
-	}
-	return nil
-}
-
-func (p *progressBar) erase() {
-	if !p.drawn.IsZero() {
-		fmt.Fprint(os.Stderr, "\r\x1b[K")
-	}
 }

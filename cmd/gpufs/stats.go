@@ -23,6 +23,7 @@ type stats struct {
 	Failure    string `json:"failure"`
 
 	Inodes       int64   `json:"inodes"`
+	Snapshots    int     `json:"snapshots"`
 	BlockSize    int     `json:"block_size"`
 	LogicalBytes int64   `json:"logical_bytes"`
 	StoredBytes  int64   `json:"stored_bytes"`
@@ -66,8 +67,8 @@ func statsOf(s control.Status) stats {
 	out := stats{
 		Mountpoint: s.Mountpoint, Store: s.Store, PID: s.PID, Log: s.Log,
 		ReadOnly: s.ReadOnly || s.Failure != "", Failure: s.Failure,
-		Inodes: u.Inodes, BlockSize: u.BlockSize, LogicalBytes: u.LogicalBytes, StoredBytes: u.StoredBytes,
-		DiskBytes: u.DiskBytes, ReserveBytes: u.ReserveBytes, FreeBytes: u.FreeBytes, Ratio: 1,
+		Inodes: u.Inodes, Snapshots: u.Snapshots, BlockSize: u.BlockSize, LogicalBytes: u.LogicalBytes, StoredBytes: u.StoredBytes,
+		DiskBytes: u.DiskBytes, ReserveBytes: u.ReserveBytes, FreeBytes: u.FreeBytes, Ratio: ratioOf(u.LogicalBytes, u.StoredBytes),
 		Engine: "cpu", Codec: s.Codec, Level: s.Level, CPU: blockStats{e.CPU.Compressed, e.CPU.Decompressed},
 		GPU: gpuStats{
 			Name: e.GPUName, Problem: e.Problem, blockStats: blockStats{e.GPU.Compressed, e.GPU.Decompressed},
@@ -78,13 +79,17 @@ func statsOf(s control.Status) stats {
 			DeviceBytes: d.DeviceBytes, KernelSeconds: d.KernelTime.Seconds(), Fallbacks: e.Fallbacks,
 		},
 	}
-	if u.StoredBytes > 0 {
-		out.Ratio = math.Round(1e6*float64(u.LogicalBytes)/float64(u.StoredBytes)) / 1e6
-	}
 	if e.OnGPU {
 		out.Engine = "gpu"
 	}
 	return out
+}
+
+func ratioOf(logical, stored int64) float64 {
+	if stored == 0 {
+		return 1
+	}
+	return math.Round(1e6*float64(logical)/float64(stored)) / 1e6
 }
 
 func statsCommand() *cobra.Command {
@@ -134,7 +139,7 @@ func (t target) stats() (stats, error) {
 func currentStatus(daemon *control.Daemon) control.Status {
 	synced := make(chan control.Status, 1)
 	go func() {
-		reply, _ := daemon.Do(control.Sync, nil)
+		reply, _ := daemon.Do(control.Sync)
 		synced <- reply.Status
 	}()
 	select {
@@ -193,6 +198,9 @@ func (s stats) print() {
 	}
 	row("data", fmt.Sprintf("%s in %d files and directories", humanBytes(s.LogicalBytes), s.Inodes))
 	row("stored", fmt.Sprintf("%s, ratio %.2f", humanBytes(s.StoredBytes), s.Ratio))
+	if s.Snapshots > 0 {
+		row("snapshots", fmt.Sprintf("%d, whose data counts as stored", s.Snapshots))
+	}
 	row("on disk", fmt.Sprintf("%s, with a reserve of %s; %s free", humanBytes(s.DiskBytes), humanBytes(s.ReserveBytes), humanBytes(s.FreeBytes)))
 	if s.PID == 0 {
 		return

@@ -43,7 +43,7 @@ func unmount(path string) error {
 		return unreachable(m, err)
 	}
 
-	exit, err := daemon.Start(control.AwaitExit)
+	exit, err := daemon.Start(control.Request{Command: control.AwaitExit})
 	if err != nil {
 		return err
 	}
@@ -82,7 +82,7 @@ func awaitExit(daemon *control.Daemon, exit *control.Call) (gone bool, err error
 		return true, err
 	case <-time.After(2 * time.Second):
 	}
-	reply, err := daemon.Do(control.Sync, nil)
+	reply, err := daemon.Do(control.Sync)
 	if reply.Status.Finishing || errors.Is(err, control.ErrNoDaemon) {
 		return true, <-outcome
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/internal/mounttable"
+	"github.com/gpufs/gpufs/volume"
 )
 
 // answerTime is how long either end waits for what the other can do at once.
@@ -51,7 +52,7 @@ func find(key string, owner int) (found *Daemon, err error) {
 	err = ErrNoDaemon
 	for _, name := range slices.Compact(names) {
 		d := &Daemon{name: name, owner: owner}
-		reply, failure := d.Do(Describe, nil)
+		reply, failure := d.Do(Describe)
 		if d.Status = reply.Status; failure == nil && (found == nil || found.Status.Finishing) {
 			found = d
 		} else if failure != nil && !errors.Is(failure, ErrNoDaemon) {
@@ -71,7 +72,7 @@ type Call struct {
 }
 
 // Start returns once the daemon has taken the command.
-func (d *Daemon) Start(command Command) (*Call, error) {
+func (d *Daemon) Start(request Request) (*Call, error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: d.name})
 	if err != nil {
 		return nil, ErrNoDaemon
@@ -82,7 +83,7 @@ func (d *Daemon) Start(command Command) (*Call, error) {
 		return nil, ErrNoDaemon
 	}
 	// A daemon that refuses us hangs up without reading, so its answer counts for more than these errors.
-	_ = errors.Join(conn.SetDeadline(time.Now().Add(answerTime)), gob.NewEncoder(conn).Encode(command))
+	_ = errors.Join(conn.SetDeadline(time.Now().Add(answerTime)), gob.NewEncoder(conn).Encode(request))
 	if _, err = c.next(); err == nil {
 		err = conn.SetDeadline(time.Time{})
 	}
@@ -104,7 +105,7 @@ func (c *Call) next() (reply Reply, err error) {
 }
 
 // Wait returns the final reply. progress may be nil.
-func (c *Call) Wait(progress func(done, total int64) error) (Reply, error) {
+func (c *Call) Wait(progress volume.Progress) (Reply, error) {
 	for {
 		reply, err := c.next()
 		if err == nil && !reply.Final && progress != nil {
@@ -119,9 +120,12 @@ func (c *Call) Wait(progress func(done, total int64) error) (Reply, error) {
 // Close hangs up.
 func (c *Call) Close() { _ = c.conn.Close() }
 
-// Do starts a command and waits for it.
-func (d *Daemon) Do(command Command, progress func(done, total int64) error) (Reply, error) {
-	c, err := d.Start(command)
+// Do is Ask for a command without arguments or progress.
+func (d *Daemon) Do(command Command) (Reply, error) { return d.Ask(Request{Command: command}, nil) }
+
+// Ask starts a command and waits for it.
+func (d *Daemon) Ask(request Request, progress volume.Progress) (Reply, error) {
+	c, err := d.Start(request)
 	if err != nil {
 		return Reply{}, err
 	}

@@ -31,7 +31,22 @@ const (
 	// Check answers with a Report.
 	Check   Command = "check"
 	Compact Command = "compact"
+	// These answer with an Outcome.
+	Dedup          Command = "dedup"
+	Recompress     Command = "recompress"
+	DeleteSnapshot Command = "delete-snapshot"
+	// These answer with Snapshots: all, the new one, and the one that undoes the restore.
+	ListSnapshots   Command = "list-snapshots"
+	CreateSnapshot  Command = "create-snapshot"
+	RestoreSnapshot Command = "restore-snapshot"
 )
+
+// Request is a command with its arguments.
+type Request struct {
+	Command Command
+	Name    string // of a snapshot
+	Trees   []volume.Ino
+}
 
 // Status describes a daemon.
 type Status struct {
@@ -55,6 +70,8 @@ type Reply struct {
 	Done, Total int64 // progress
 	Status      Status
 	Report      volume.Report
+	Outcome     volume.Outcome
+	Snapshots   []volume.SnapshotInfo
 }
 
 const namePrefix = "@gpufs/"

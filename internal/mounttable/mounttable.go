@@ -137,6 +137,33 @@ func (m Mount) unmount(flags int, helperFlags string) error {
 	return nil
 }
 
+// Elsewhere returns a place that would keep the filesystem in use if it were unmounted here: a bind mount, or a mount
+// namespace that does not follow this one. It returns "" if it can see none.
+func (m Mount) Elsewhere() string {
+	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is sound
+	seen := map[string]bool{}
+	for i, process := range append([]string{"/proc/self"}, processes...) {
+		namespace, err := os.Readlink(process + "/ns/mnt")
+		if err != nil || seen[namespace] {
+			continue
+		}
+		seen[namespace] = true
+		// A process that is gone has nothing to show.
+		table, _ := os.ReadFile(process + "/mountinfo")
+		infos, _ := mountinfo.GetMountsFromReader(bytes.NewReader(table), mountinfo.FSTypeFilter(fsType))
+		for _, info := range infos {
+			follows := i == 0 || strings.Contains(info.Optional, "shared:") || strings.Contains(info.Optional, "master:")
+			if fromInfo(info).Device != m.Device || info.Mountpoint == m.Point && follows {
+				continue
+			} else if i == 0 {
+				return info.Mountpoint
+			}
+			return fmt.Sprintf("%s for pid %s", info.Mountpoint, filepath.Base(process))
+		}
+	}
+	return ""
+}
+
 // users lists the processes, of those that can be seen, that have a file or directory of the mount open or mapped.
 func (m Mount) users() []string {
 	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is sound

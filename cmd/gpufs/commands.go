@@ -1,0 +1,74 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/volume"
+)
+
+var errFinishing = errors.New("it has been unmounted; try again")
+
+// handle is the daemon's end of the commands.
+func (d *daemon) handle(request control.Request, progress volume.Progress) (reply control.Reply, err error) {
+	switch request.Command {
+	case control.AwaitExit:
+		<-d.closed
+		return reply, d.outcome
+	case control.RestoreSnapshot:
+		undo, err := d.requestRestore(request.Name, progress)
+		return control.Reply{Snapshots: []volume.SnapshotInfo{undo}}, err
+	}
+	status := control.Status{
+		PID: os.Getpid(), Mountpoint: d.mountpoint, Store: d.store, Log: d.logs.place(),
+		ReadOnly: d.options.readOnly(), Codec: d.options.setting.Codec.String(), Level: d.options.setting.Level,
+	}
+	if status.Finishing = d.finishing.Load() || !d.inUse.TryRLock(); status.Finishing {
+		if request.Command != control.Describe {
+			err = errFinishing
+		}
+		return control.Reply{Status: status}, err
+	}
+	defer d.inUse.RUnlock()
+
+	reply, err = d.work(request, progress)
+	if failure := d.volume.Failure(); failure != nil {
+		status.Failure = failure.Error()
+	}
+	usage, usageErr := d.volume.Usage()
+	status.Device, status.Usage, status.Engine = d.mount.Device, usage, d.engine.Status()
+	reply.Status = status
+	return reply, errors.Join(err, usageErr)
+}
+
+func (d *daemon) work(request control.Request, progress volume.Progress) (reply control.Reply, err error) {
+	v := d.volume
+	switch request.Command {
+	case control.Describe:
+	case control.Sync:
+		err = v.Settle()
+	case control.Compact:
+		err = v.Compact()
+	case control.Check:
+		reply.Report, err = checkFolder(d.folder, func() (volume.Report, error) { return v.Check(progress) })
+	case control.Dedup:
+		reply.Outcome, err = v.Dedup(request.Trees, progress)
+	case control.Recompress:
+		reply.Outcome, err = v.Recompress(request.Trees, progress)
+	case control.ListSnapshots:
+		reply.Snapshots, err = v.Snapshots()
+	case control.CreateSnapshot:
+		reply.Snapshots = make([]volume.SnapshotInfo, 1)
+		if reply.Snapshots[0], err = v.CreateSnapshot(request.Name); err == nil {
+			d.server.SnapshotChanged(reply.Snapshots[0].Name)
+		}
+	case control.DeleteSnapshot:
+		reply.Outcome, err = v.DeleteSnapshot(request.Name, progress)
+		d.server.SnapshotChanged(request.Name)
+	default:
+		err = fmt.Errorf("the daemon does not know the command %q; mount again with this gpufs", request.Command)
+	}
+	return reply, err
+}

@@ -1,0 +1,148 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/volume"
+)
+
+// snapshotResult is the output of --json. Its keys, and those of the two below, are never removed or renamed.
+type snapshotResult struct {
+	Name         string    `json:"name"`
+	Time         time.Time `json:"time"`
+	Inodes       int64     `json:"inodes"`
+	LogicalBytes int64     `json:"logical_bytes"`
+	OwnBytes     int64     `json:"own_bytes"`
+}
+
+type restoreResult struct {
+	Name string `json:"name"`
+	Undo string `json:"undo"`
+}
+
+type deleteResult struct {
+	Name       string `json:"name"`
+	FreedBytes int64  `json:"freed_bytes"`
+}
+
+// snapshotCall is one of the snapshot commands, with its arguments checked.
+type snapshotCall struct {
+	daemon *control.Daemon
+	name   string
+	asJSON bool
+}
+
+func snapshotCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "snapshot",
+		Short: "Create, list, restore and delete snapshots",
+		Long: "A snapshot is one instant of the whole volume. It can be read under MOUNTPOINT/.snapshots/NAME.\n" +
+			"Snapshots are for the mount's owner and root.",
+		Example: "  gpufs snapshot create /mnt/x monday\n  cp /mnt/x/.snapshots/monday/notes /mnt/x/\n  gpufs snapshot delete /mnt/x monday",
+		Args:    cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return usageError{errors.New("say what to do: gpufs snapshot create, list, restore or delete")}
+		},
+	}
+	var call snapshotCall
+	add := func(use, short string, args cobra.PositionalArgs, run func(snapshotCall) error) {
+		sub := &cobra.Command{Use: use, Short: short, Args: args, RunE: func(_ *cobra.Command, args []string) (err error) {
+			if len(args) > 1 {
+				if call.name = args[1]; volume.CheckSnapshotName(call.name) != nil {
+					return usageError{volume.CheckSnapshotName(call.name)}
+				}
+			}
+			if call.daemon, _, err = daemonOf(args[0]); err != nil {
+				return err
+			}
+			return run(call)
+		}}
+		jsonFlag(sub, &call.asJSON)
+		command.AddCommand(sub)
+	}
+	add("create MOUNTPOINT [NAME]", "Keep the volume as it is now; without NAME, under the time", cobra.RangeArgs(1, 2), snapshotCall.create)
+	add("list MOUNTPOINT", "Show each snapshot's time, and the space that only it holds", cobra.ExactArgs(1), snapshotCall.list)
+	add("restore MOUNTPOINT NAME", "Go back to a snapshot, first keeping the present as another; the mount must not be in use",
+		cobra.ExactArgs(2), snapshotCall.restore)
+	add("delete MOUNTPOINT NAME", "Delete a snapshot, and free what only it holds", cobra.ExactArgs(2), snapshotCall.delete)
+	return command
+}
+
+func (c snapshotCall) do(command control.Command, label string) (control.Reply, error) {
+	bar := progressBar{label: label, unit: "records"}
+	defer bar.erase()
+	return c.daemon.Ask(control.Request{Command: command, Name: c.name}, bar.update)
+}
+
+func (c snapshotCall) create() error {
+	writeDirtyPages(c.daemon.Status.Mountpoint)
+	reply, err := c.do(control.CreateSnapshot, "")
+	if err != nil {
+		return err
+	} else if c.asJSON {
+		return printJSON(snapshotResult(reply.Snapshots[0]))
+	}
+	fmt.Printf("Created %s.\n", printable(c.daemon.Status.Mountpoint+"/"+volume.SnapshotsName+"/"+reply.Snapshots[0].Name))
+	return nil
+}
+
+func (c snapshotCall) list() error {
+	reply, err := c.do(control.ListSnapshots, "")
+	if err != nil {
+		return err
+	}
+	results := make([]snapshotResult, len(reply.Snapshots))
+	for i, s := range reply.Snapshots {
+		results[i] = snapshotResult(s)
+	}
+	if c.asJSON {
+		return printJSON(results)
+	} else if len(results) == 0 {
+		fmt.Println("There are no snapshots.")
+		return nil
+	}
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	// Flush reports a failed write.
+	_, _ = fmt.Fprintln(table, "NAME\tTIME\tFILES\tDATA\tONLY HERE")
+	for _, s := range results {
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\n",
+			printable(s.Name), s.Time.Local().Format(time.DateTime), s.Inodes, humanBytes(s.LogicalBytes), humanBytes(s.OwnBytes))
+	}
+	return table.Flush()
+}
+
+func (c snapshotCall) restore() error {
+	// This process must not be what keeps the mount busy.
+	err := os.Chdir("/")
+	reply, failure := c.do(control.RestoreSnapshot, "restoring")
+	if err = cmp.Or(failure, err); err != nil {
+		return err
+	}
+	result := restoreResult{Name: c.name, Undo: reply.Snapshots[0].Name}
+	if c.asJSON {
+		return printJSON(result)
+	}
+	fmt.Printf("Restored %s. The state before is kept as the snapshot %s.\n", printable(result.Name), result.Undo)
+	return nil
+}
+
+func (c snapshotCall) delete() error {
+	reply, err := c.do(control.DeleteSnapshot, "freeing")
+	if err != nil {
+		return err
+	}
+	result := deleteResult{Name: c.name, FreedBytes: max(reply.Outcome.StoredBefore-reply.Outcome.StoredAfter, 0)}
+	if c.asJSON {
+		return printJSON(result)
+	}
+	fmt.Printf("Deleted %s, which frees %s.\n", printable(result.Name), humanBytes(result.FreedBytes))
+	return nil
+}
