@@ -9,7 +9,7 @@ PTX_FLAGS := -x cuda --cuda-device-only --cuda-gpu-arch=sm_75 -nocudainc -nocuda
 CU_ENV := CGO_ENABLED=1 CGO_CFLAGS="-w -I$(CUDA_HOME)/include" \
 	CGO_LDFLAGS="-L$(CUDA_HOME)/lib64/stubs -L$(CUDA_HOME)/lib/stubs"
 
-.PHONY: build build-cu test test-cu lint kernels kernelbench
+.PHONY: build build-cu test test-cu lint kernels kernelbench fsbench
 
 build:
 	CGO_ENABLED=0 go build -o bin/gpufs ./cmd/gpufs
@@ -36,3 +36,6 @@ kernels:
 
 kernelbench:
 	CGO_ENABLED=0 go build -o bin/kernelbench ./internal/cmd/kernelbench
+
+fsbench: build
+	CGO_ENABLED=0 go build -o bin/fsbench ./internal/cmd/fsbench

@@ -104,11 +104,11 @@ func (d *deduplication) settleDownTo(left int) error {
 		}
 		var equal []pair
 		for i, p := range pairs {
-			if plain[i] == nil {
-				continue
-			} else if bytes.Equal(plain[i], plain[len(pairs)+i]) {
+			switch {
+			case plain[i] == nil:
+			case bytes.Equal(plain[i], plain[len(pairs)+i]):
 				equal = append(equal, p)
-			} else {
+			default:
 				p.rank++
 				d.offer(p.duplicate, p.signature)
 			}

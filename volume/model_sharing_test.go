@@ -168,7 +168,7 @@ func (w *workload) rewrite() {
 			calls++
 			return refusal(calls == 3, errKilled)
 		})
-		if w.Volume.options.Memory = w.rig.options.Memory; errors.Is(err, errKilled) {
+		if w.Volume.options.Memory = w.options.Memory; errors.Is(err, errKilled) {
 			err = nil
 		}
 	default:

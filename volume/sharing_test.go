@@ -115,30 +115,28 @@ func TestDeletedSnapshotIsStaleAndNeverHoles(t *testing.T) {
 }
 
 func TestCheckFindsEachWrongReference(t *testing.T) {
-	for problem, spoil := range map[string]func(*folding) error{
-		"references to block 1: recorded as 3, counted as 2": func(f *folding) error { return f.refer([]index.BlockID{1}, +1) },
-		"references to block 1: recorded as 1, counted as 2": func(f *folding) error { return f.refer([]index.BlockID{1}, -1) },
-		"block 2 is missing": func(f *folding) error { return f.refer([]index.BlockID{2}, -1) },
-		"is in no snapshot": func(f *folding) error {
-			f.batch.DeleteSnapshot(f.newest)
-			return nil
-		},
-		"in .snapshots/s/": func(f *folding) error {
+	for problem, spoil := range map[string]func(*folding){
+		"references to block 1: recorded as 3, counted as 2": func(f *folding) { require.NoError(t, f.refer([]index.BlockID{1}, +1)) },
+		"references to block 1: recorded as 1, counted as 2": func(f *folding) { require.NoError(t, f.refer([]index.BlockID{1}, -1)) },
+		"block 2 is missing": func(f *folding) { require.NoError(t, f.refer([]index.BlockID{2}, -1)) },
+		"is in no snapshot":  func(f *folding) { f.batch.DeleteSnapshot(f.snapshots[0].Snapshot) },
+		"in .snapshots/t/": func(f *folding) {
+			// The record that the snapshot needs is not kept.
 			f.newest.Commit = 0
 			f.batch.SetInode(2, &index.Inode{})
-			return nil
 		},
 	} {
 		r := openRig(t)
-		r.put("file", sample.Text.Make(1, 2*testBlock))
-		_, err := r.CreateSnapshot("s")
-		require.NoError(t, errors.Join(err, r.write("file", testBlock, []byte("x")), r.Sync()))
-		if problem == "in .snapshots/s/" {
-			_, err = r.CreateSnapshot("t")
-			problem = "in .snapshots/t/"
+		for _, name := range []string{"s", "t"} {
+			require.NoError(t, r.write("file", int64(len(r.snapshots()))*testBlock, sample.Text.Make(1, 2*testBlock)))
+			_, err := r.CreateSnapshot(name)
+			require.NoError(t, err)
 		}
 		r.requireClean()
-		require.NoError(t, errors.Join(err, r.commit(spoil)))
+		require.NoError(t, r.commit(func(f *folding) error {
+			spoil(f)
+			return nil
+		}))
 		require.Contains(t, fmt.Sprint(r.check().IndexProblems), problem)
 	}
 }

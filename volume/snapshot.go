@@ -118,7 +118,7 @@ func (v *Volume) Snapshots() ([]SnapshotInfo, error) {
 // CheckSnapshotName returns why a name cannot be that of a snapshot.
 func CheckSnapshotName(name string) error {
 	if checkName(name) != nil || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
-		return fmt.Errorf("%q cannot name a snapshot; use 1 to %d bytes of text without a slash, and not . or ..",
+		return fmt.Errorf("%q cannot name a snapshot; use 1 to %d bytes of text, other than . and .., without a slash",
 			name, MaxNameLength)
 	}
 	return nil

@@ -12,11 +12,12 @@ const longestWrite = 1 << 20
 
 // WriteAt writes all of data, or returns an error.
 func (f *File) WriteAt(data []byte, offset int64) error {
-	if offset < 0 {
+	switch {
+	case offset < 0:
 		return errInvalid
-	} else if int64(len(data)) > MaxFileSize-offset {
+	case int64(len(data)) > MaxFileSize-offset:
 		return errTooBig
-	} else if f.node.ino.InSnapshot() {
+	case f.node.ino.InSnapshot():
 		return errReadOnly
 	}
 	f.wrote.Store(true)

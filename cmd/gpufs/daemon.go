@@ -62,6 +62,7 @@ func (d *daemon) run(ready func()) error {
 	if err := d.start(); err != nil {
 		return err
 	}
+	stopProfile := d.startProfile()
 	d.commands.Handle, d.restores = d.handle, make(chan *restoreRequest)
 	if err := d.commands.Listen(d.mount.Device, d.store); err != nil {
 		return errors.Join(err, d.stop())
@@ -75,6 +76,7 @@ func (d *daemon) run(ready func()) error {
 	} else {
 		d.log.Info("unmounted")
 	}
+	stopProfile()
 	close(d.closed)
 	d.commands.Drain()
 	return d.outcome

@@ -75,11 +75,12 @@ func (c choice) store(path string) error {
 
 func showSetting(path string, asJSON bool) error {
 	setting, err := inquiry.Setting(path)
-	if errors.Is(err, unix.ENODATA) {
+	switch {
+	case errors.Is(err, unix.ENODATA):
 		return fmt.Errorf("%s has no setting; name a regular file or a directory", path)
-	} else if err != nil {
+	case err != nil:
 		return fmt.Errorf("cannot read the setting of %s: %w", path, withCure(err))
-	} else if asJSON {
+	case asJSON:
 		return printJSON(setting)
 	}
 	origins := map[string]string{"here": "set here", "inherited": "inherited", "mount": "from the mount"}

@@ -1,0 +1,149 @@
+package main
+
+import (
+	"fmt"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// archive returns a tar of the tree's first files of up to 64 KiB.
+func (in *inputs) archive() string {
+	path, wanted := filepath.Join(in.scratch, "small.tar"), int(50000**scale)
+	if _, err := os.Stat(path); err == nil {
+		return path
+	}
+	var names []string
+	must(filepath.WalkDir(*tree, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		} else if check(entry.Info()).Size() <= 64<<10 {
+			names = append(names, check(filepath.Rel(*tree, path)))
+		}
+		if len(names) == wanted {
+			return filepath.SkipAll
+		}
+		return nil
+	}))
+	if len(names) < wanted {
+		must(fmt.Errorf("%s has only %d small files; name another with -tree", *tree, len(names)))
+	}
+	must(os.WriteFile(path+".list", []byte(strings.Join(names, "\x00")), 0o600))
+	command("tar", "-C", *tree, "-cf", path, "--hard-dereference", "--null", "-T", path+".list")
+	return path
+}
+
+func (b *bench) smallFiles() {
+	archive, top := b.archive(), b.path("top")
+	must(os.Mkdir(top, 0o755))
+	step := func(figure string, line ...string) {
+		b.report(figure+", s", timed(func() {
+			command(line[0], line[1:]...)
+			b.flush()
+		}).Seconds())
+	}
+	step("untar", "tar", "-C", top, "-xf", archive)
+	if used := b.used(); used > 0 {
+		b.report("space, MB", float64(used)/1e6)
+	}
+	b.cool()
+	step("walk", "find", top, "-size", "+1G")
+	step("read all", "grep", "-rc", "", top)
+	step("delete", "rm", "-r", top)
+}
+
+// ownMemory is the daemon's, in MiB. It leaves out the index file's pages, which are the kernel's cache.
+func (b *bench) ownMemory() float64 {
+	status := check(os.ReadFile(fmt.Sprintf("/proc/%d/status", b.stats().PID)))
+	return check(strconv.ParseFloat(string(regexp.MustCompile(`RssAnon:\s*(\d+)`).FindSubmatch(status)[1]), 64)) / 1024
+}
+
+func (b *bench) reportSize(at string) {
+	b.report(at+"daemon's memory, MiB", b.ownMemory())
+	b.unmount()
+	b.report(at+"mount, s", timed(b.mount).Seconds())
+}
+
+// each reports the mean time of one call, with the commit after the last. It takes the best of three runs.
+func (b *bench) each(figure string, count int, call func(n int)) {
+	best := time.Hour
+	for run := range 3 {
+		best = min(best, timed(func() {
+			for n := range count {
+				call(run*count + n)
+			}
+			b.flush()
+		}))
+	}
+	b.report(figure+", µs", best.Seconds()/float64(count)*1e6)
+}
+
+// manyFiles times operations on files that are chosen at random, and that the kernel and the daemon have forgotten.
+func (b *bench) manyFiles() {
+	const perDirectory, tries = 1000, 5000
+	name := func(n int) string { return b.path(fmt.Sprint(n/perDirectory, "/file-", n%perDirectory)) }
+	made := 0
+	for _, directories := range []int{int(500 * *scale), int(5000 * *scale)} {
+		first, at := made, fmt.Sprintf("%d files: ", directories*perDirectory)
+		took := timed(func() {
+			inParallel(*manyJobs, func(job int) {
+				for dir := first + job; dir < directories; dir += *manyJobs {
+					must(os.Mkdir(filepath.Dir(name(dir*perDirectory)), 0o755))
+					for n := range perDirectory {
+						must(syscall.Mknod(name(dir*perDirectory+n), syscall.S_IFREG|0o644, 0))
+					}
+				}
+			})
+			b.flush()
+		})
+		made = directories
+		b.report(at+"filling, µs", took.Seconds()/float64((made-first)*perDirectory)*1e6)
+		b.reportSize(at)
+
+		// With the directories known to the kernel, each operation makes the same requests at either size.
+		command("find", b.point, "-maxdepth", "1", "-size", "+1G")
+		order := rand.New(rand.NewPCG(1, uint64(made))).Perm(made * perDirectory)
+		b.each(at+"stat", tries, func(n int) { check(os.Lstat(name(order[n]))) })
+		b.each(at+"create", tries, func(n int) { must(os.WriteFile(name(order[n])+"-new", b.corpus[n:][:100], 0o644)) })
+		b.each(at+"delete", tries, func(n int) { must(os.Remove(name(order[n]) + "-new")) })
+	}
+}
+
+// muchData fills a volume with blocks that each have a little of the corpus, and then zeros.
+func (b *bench) muchData() {
+	data := make([]byte, 16*call)
+	for at := 0; at < len(data); at += 64 << 10 {
+		copy(data[at:], b.corpus[at:][:200])
+	}
+	files := 0
+	for _, gibibytes := range []float64{100 * *scale, 1024 * *scale} {
+		at, size := fmt.Sprintf("%.0f GiB: ", gibibytes), 256*call
+		s := streams{bench: b, data: data, jobs: *manyJobs, size: size}
+		first, took := files, timed(func() {
+			for ; float64(files*size) < gibibytes*(1<<30); files += s.jobs {
+				s.first = files
+				inParallel(s.jobs, s.write)
+			}
+		})
+		b.report(at+"filling, GB/s", float64((files-first)*size)/1e9/took.Seconds())
+		st := b.stats()
+		b.report(at+"index and log, % of the data", 100*float64(st.Disk-st.Reserve-st.Stored)/float64(files*size))
+		b.reportSize(at)
+
+		r, buffer := rand.New(rand.NewPCG(1, 1)), make([]byte, page)
+		anywhere := func(flags int, use func(*os.File, int64)) func(int) {
+			return func(int) {
+				s.first = 0
+				s.use(r.IntN(files), flags, func(file *os.File) { use(file, int64(r.IntN(size/page)*page)) })
+			}
+		}
+		b.each(at+"4 KiB read", 3000, anywhere(os.O_RDONLY, func(file *os.File, at int64) { check(file.ReadAt(buffer, at)) }))
+		b.each(at+"4 KiB write", 3000, anywhere(os.O_WRONLY, func(file *os.File, at int64) { check(file.WriteAt(b.corpus[:page], at)) }))
+	}
+}

@@ -1,0 +1,138 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// The filesystems.
+const (
+	gpufs       = "gpufs"
+	gpufsDirect = "gpufs direct"
+	gpufsCPU    = "gpufs cpu"
+	btrfs       = "btrfs"
+	bare        = "bare"
+	null        = "null"
+	nullDirect  = "null direct"
+	loopback    = "loopback"
+)
+
+var gpufsOptions = map[string]string{gpufs: "defaults", gpufsDirect: "io=direct", gpufsCPU: "engine=cpu"}
+
+// filesystem is one of them, new and empty, in a folder of its own.
+type filesystem struct {
+	name                 string
+	folder, store, point string
+	mounted              bool
+	server               *exec.Cmd
+}
+
+func command(name string, args ...string) []byte {
+	c := exec.Command(name, args...)
+	var stderr bytes.Buffer
+	c.Stderr = &stderr
+	output, err := c.Output()
+	if err != nil {
+		must(fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(stderr.Bytes())))
+	}
+	return output
+}
+
+func newFilesystem(name, base string) *filesystem {
+	folder := check(os.MkdirTemp(base, "fsbench"))
+	f := &filesystem{name: name, folder: folder, store: filepath.Join(folder, "store"), point: filepath.Join(folder, "mnt")}
+	must(os.Mkdir(f.point, 0o755))
+	return f
+}
+
+func (f *filesystem) path(name string) string { return filepath.Join(f.point, name) }
+
+func (f *filesystem) mount() {
+	switch f.name {
+	case bare:
+	case btrfs:
+		if _, err := os.Stat(f.store); err != nil {
+			must(errors.Join(os.WriteFile(f.store, nil, 0o600), os.Truncate(f.store, 64<<30)))
+			command("mkfs.btrfs", "-q", f.store)
+		}
+		// Direct I/O keeps the image out of the page cache, as a real device would be.
+		device := string(bytes.TrimSpace(command("losetup", "--find", "--show", f.store)))
+		_ = attempt(func() { command("losetup", "--direct-io=on", device) }) // not every kernel's tmpfs can
+		defer command("losetup", "--detach", device)
+		must(unix.Mount(device, f.point, "btrfs", unix.MS_NOATIME, fmt.Sprint("compress-force=zstd:3,thread_pool=", *manyJobs)))
+	case null, nullDirect, loopback:
+		f.server = exec.Command(check(os.Executable()), serveWord, f.name, f.store, f.point)
+		f.server.Stderr = os.Stderr
+		ready := check(f.server.StdoutPipe())
+		must(f.server.Start())
+		check(ready.Read(make([]byte, 1)))
+	default:
+		command(*gpufsPath, "mount", f.store, f.point, "-o", gpufsOptions[f.name])
+	}
+	f.mounted = f.name != bare
+}
+
+func (f *filesystem) unmount() {
+	switch {
+	case !f.mounted:
+	case gpufsOptions[f.name] != "":
+		command(*gpufsPath, "unmount", f.point)
+	default:
+		if must(unix.Unmount(f.point, 0)); f.server != nil {
+			must(f.server.Wait())
+		}
+	}
+	f.mounted = false
+}
+
+// cool empties every cache.
+func (f *filesystem) cool() {
+	f.unmount()
+	f.mount()
+	unix.Sync()
+	must(os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0))
+}
+
+// flush makes all changes durable. A FUSE filesystem hears only of the fsync.
+func (f *filesystem) flush() {
+	root := check(os.Open(f.point))
+	must(errors.Join(unix.Syncfs(int(root.Fd())), root.Sync(), root.Close()))
+}
+
+type stats struct {
+	PID     int
+	Stored  int64 `json:"stored_bytes"`
+	Disk    int64 `json:"disk_bytes"`
+	Reserve int64 `json:"reserve_bytes"`
+}
+
+func (f *filesystem) stats() (s stats) {
+	must(json.Unmarshal(command(*gpufsPath, "stats", "--json", f.point), &s))
+	return s
+}
+
+// used is the space that the filesystem takes, or zero if that is not known.
+func (f *filesystem) used() int64 {
+	switch {
+	case gpufsOptions[f.name] != "":
+		return f.stats().Disk
+	case f.name == btrfs:
+		var s unix.Statfs_t
+		f.flush()
+		must(unix.Statfs(f.point, &s))
+		return int64(s.Blocks-s.Bfree) * s.Frsize
+	}
+	return 0
+}
+
+func (f *filesystem) destroy() {
+	f.unmount()
+	must(os.RemoveAll(f.folder))
+}

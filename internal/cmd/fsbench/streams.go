@@ -1,0 +1,184 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	call = 1 << 20
+	page = 4 << 10
+)
+
+// inputs are shared by all works. What is in scratch is made when it is first needed.
+type inputs struct {
+	corpus  []byte
+	scratch string
+}
+
+// bench is one round of one work on one filesystem.
+type bench struct {
+	*inputs
+	*filesystem
+	results *table
+}
+
+func (b *bench) report(figure string, value float64) { b.results.add(figure, b.name, value) }
+
+func timed(steps func()) time.Duration {
+	start := time.Now()
+	steps()
+	return time.Since(start)
+}
+
+func inParallel(jobs int, steps func(job int)) {
+	errs := make([]error, jobs)
+	var running sync.WaitGroup
+	for job := range jobs {
+		running.Go(func() { errs[job] = attempt(func() { steps(job) }) })
+	}
+	running.Wait()
+	must(errors.Join(errs...))
+}
+
+// cpuSeconds is the time that all cores have spent on anything: user, nice, system, and the two kinds of interrupt.
+func cpuSeconds() (seconds float64) {
+	const ticksPerSecond = 100
+	fields := strings.Fields(string(check(os.ReadFile("/proc/stat"))))
+	for _, i := range [...]int{1, 2, 3, 6, 7} {
+		seconds += check(strconv.ParseFloat(fields[i], 64)) / ticksPerSecond
+	}
+	return seconds
+}
+
+// streams are files that are written or read side by side. Each goes round the data from a place of its own.
+type streams struct {
+	*bench
+	data        []byte
+	first, jobs int
+	size        int // of each
+}
+
+func (s streams) piece(job, at int) []byte {
+	return s.data[(at+len(s.data)/call*job/s.jobs*call)%len(s.data):][:call]
+}
+
+func (s streams) use(job, flags int, steps func(*os.File)) {
+	file := check(os.OpenFile(s.path(fmt.Sprint(s.first+job)), flags, 0o644))
+	defer func() { must(file.Close()) }()
+	steps(file)
+}
+
+func (s streams) write(job int) {
+	s.use(job, os.O_WRONLY|os.O_CREATE, func(file *os.File) {
+		for at := 0; at < s.size; at += call {
+			check(file.Write(s.piece(job, at)))
+		}
+		must(file.Sync())
+	})
+}
+
+func (s streams) isReal() bool { return s.name != null && s.name != nullDirect }
+
+// read compares a little of each call, which costs no time to speak of.
+func (s streams) read(job int) {
+	s.use(job, os.O_RDONLY, func(file *os.File) {
+		buffer := make([]byte, call)
+		for at := 0; at < s.size; at += call {
+			check(file.ReadAt(buffer, int64(at)))
+			if from := rand.N(call - page); s.isReal() && !bytes.Equal(buffer[from:][:page], s.piece(job, at)[from:][:page]) {
+				must(fmt.Errorf("%s has wrong bytes near %d", file.Name(), at))
+			}
+		}
+	})
+}
+
+func (s streams) measure(verb string, steps func(job int)) {
+	figure, gigabytes, before := fmt.Sprintf("%s, %d jobs", verb, s.jobs), float64(s.jobs*s.size)/1e9, cpuSeconds()
+	s.report(figure+", GB/s", gigabytes/timed(func() { inParallel(s.jobs, steps) }).Seconds())
+	s.report(figure+", CPU s/GB", (cpuSeconds()-before)/gigabytes)
+}
+
+func (b *bench) many(data []byte) streams {
+	return streams{bench: b, data: data, jobs: *manyJobs, size: *totalMiB / *manyJobs * call}
+}
+
+func (b *bench) stream() {
+	many, one := b.many(b.corpus), streams{bench: b, data: b.corpus, first: *manyJobs, jobs: 1, size: *totalMiB / 4 * call}
+	many.measure("write", many.write)
+	one.measure("write", one.write)
+	b.cool()
+	one.use(0, os.O_RDONLY, func(file *os.File) { b.report("cold 4 KiB read, µs", randomReads(file, one.size)) })
+	b.cool()
+	one.measure("read", one.read)
+	many.measure("read", many.read)
+}
+
+// randomReads returns the mean time of one, in microseconds.
+func randomReads(file *os.File, size int) float64 {
+	const reads = 2000
+	r, buffer := rand.New(rand.NewPCG(1, 1)), make([]byte, page)
+	must(unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_RANDOM))
+	return timed(func() {
+		for range reads {
+			check(file.ReadAt(buffer, int64(r.IntN(size/page)*page)))
+		}
+	}).Seconds() / reads * 1e6
+}
+
+func (s streams) writeAndRead() {
+	s.measure("write", s.write)
+	s.cool()
+	s.measure("read", s.read)
+}
+
+func (b *bench) disk() { b.many(b.corpus).writeAndRead() }
+
+func (b *bench) incompressible() {
+	data := make([]byte, 256*call)
+	check(rand.NewChaCha8([32]byte{}).Read(data))
+	s := b.many(data)
+	s.size /= 2
+	s.writeAndRead()
+}
+
+// fsync appends to a log, and then does so beside a job that writes as fast as it can.
+func (b *bench) fsync() {
+	log := check(os.OpenFile(b.path("log"), os.O_WRONLY|os.O_CREATE, 0o644))
+	defer func() { must(log.Close()) }()
+	appendWhile := func(more func(count int) bool) (times []time.Duration) {
+		for more(len(times)) {
+			data := b.corpus[len(times)*page%len(b.corpus):][:page]
+			times = append(times, timed(func() {
+				check(log.Write(data))
+				must(log.Sync())
+			}))
+		}
+		return times
+	}
+	alone := appendWhile(func(count int) bool { return count < 500 })
+	b.report("4 KiB write and fsync, median µs", quantile(alone, 0.5).Seconds()*1e6)
+
+	bulk := streams{bench: b, data: b.corpus, jobs: 1, size: *totalMiB / 4 * call}
+	var done atomic.Bool
+	var beside []time.Duration
+	inParallel(2, func(job int) {
+		if job == 0 {
+			defer done.Store(true)
+			bulk.measure("the bulk writer", bulk.write)
+		} else {
+			beside = appendWhile(func(count int) bool { return count == 0 || !done.Load() })
+		}
+	})
+	b.report("beside a bulk writer, p99 ms", quantile(beside, 0.99).Seconds()*1e3)
+}

@@ -1,0 +1,40 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// table gathers each figure's values over the rounds.
+type table struct {
+	figures, peers []string
+	values         map[[2]string][]float64
+}
+
+func (t *table) add(figure, peer string, value float64) {
+	if t.values == nil {
+		t.values = map[[2]string][]float64{}
+	}
+	if !slices.Contains(t.figures, figure) {
+		t.figures = append(t.figures, figure)
+	}
+	if !slices.Contains(t.peers, peer) {
+		t.peers = append(t.peers, peer)
+	}
+	t.values[[2]string{figure, peer}] = append(t.values[[2]string{figure, peer}], value)
+}
+
+func (t *table) print(work string) {
+	for _, figure := range t.figures {
+		for _, peer := range t.peers {
+			if values := t.values[[2]string{figure, peer}]; values != nil {
+				fmt.Printf("%s | %-44s | %-12s | %9.3f | %.3g\n", work, figure, peer, quantile(values, 0.5), values)
+			}
+		}
+	}
+}
+
+func quantile[T float64 | time.Duration](values []T, share float64) T {
+	return slices.Sorted(slices.Values(values))[int(share*float64(len(values)))]
+}

@@ -1,0 +1,106 @@
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// python is the torch script, which answers each line that it is sent with a number.
+type python struct {
+	process *exec.Cmd
+	in      io.WriteCloser
+	out     *bufio.Reader
+}
+
+func interpreter() string { return filepath.Join(*tree, "bin/python") }
+
+func startPython() python {
+	p := python{process: exec.Command(interpreter(), *script)}
+	p.in, p.out, p.process.Stderr = check(p.process.StdinPipe()), bufio.NewReader(check(p.process.StdoutPipe())), os.Stderr
+	must(p.process.Start())
+	return p
+}
+
+func (p python) ask(verb, argument string) float64 {
+	check(fmt.Fprintln(p.in, verb, argument))
+	return check(strconv.ParseFloat(strings.TrimSpace(check(p.out.ReadString('\n'))), 64))
+}
+
+func (p python) stop() {
+	must(p.in.Close())
+	must(p.process.Wait())
+}
+
+func (b *bench) torch() {
+	p := startPython()
+	defer p.stop()
+	b.report("checkpoint, GB", p.ask("prepare", b.path("model.safetensors"))/1e9)
+	b.report("torch.save, s", p.ask("save", b.path("model.pt")))
+	// The libraries of other packages stay where they are.
+	packages := check(filepath.Glob(filepath.Join(*tree, "lib/python*/site-packages")))[0]
+	command("cp", "-a", filepath.Join(packages, "torch"), b.point)
+	must(os.Symlink(filepath.Join(packages, "nvidia"), b.path("nvidia")))
+	b.cool()
+	b.report("torch.load, s", p.ask("load", b.path("model.pt")))
+	b.report("safetensors through mmap, s", p.ask("map", b.path("model.safetensors")))
+
+	command(interpreter(), "-c", "import torch")
+	for _, state := range []string{"cold", "warm"} {
+		b.report("import torch, "+state+", s", timed(func() {
+			command(interpreter(), "-c", "import sys; sys.path.insert(0, sys.argv[1]); import torch; assert sys.argv[1] in torch.__file__", b.point)
+		}).Seconds())
+	}
+}
+
+func deviceMiB() float64 {
+	used := command("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits")
+	return check(strconv.ParseFloat(string(regexp.MustCompile(`\d+`).Find(used)), 64))
+}
+
+// training compares a training loop's speed with no mount, an idle one, and one that takes 1 GB/s.
+func (b *bench) training() {
+	const seconds, rate = 4, 1e9
+	p := startPython()
+	defer p.stop()
+	train := func() float64 { return p.ask("train", fmt.Sprint(seconds)) }
+	b.unmount()
+	train()
+	var idle, busy []float64
+	for round := range *rounds {
+		alone, before := train(), deviceMiB()
+		b.mount()
+		b.report("the daemon's device memory, MiB", deviceMiB()-before)
+		idle = append(idle, 100*(1-train()/alone))
+
+		s := streams{bench: b, data: b.corpus, first: 4 * round, jobs: 4}
+		var speeds [4]float64
+		inParallel(s.jobs+1, func(job int) {
+			if job == s.jobs {
+				busy = append(busy, 100*(1-train()/alone))
+				return
+			}
+			s.use(job, os.O_WRONLY|os.O_CREATE, func(file *os.File) {
+				at, start := 0, time.Now()
+				for ; time.Since(start) < seconds*time.Second; at += call {
+					time.Sleep(time.Duration(float64(at*s.jobs)/rate*1e9) - time.Since(start))
+					check(file.Write(s.piece(job, at)))
+				}
+				must(file.Sync())
+				speeds[job] = float64(at*s.jobs) / time.Since(start).Seconds() / 1e9
+			})
+		})
+		b.report("the mount took, GB/s", slices.Min(speeds[:]))
+		b.report("slower while it is idle, %", idle[round])
+		b.report("slower while it writes, %", busy[round])
+		b.unmount()
+	}
+}
