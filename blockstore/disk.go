@@ -53,6 +53,8 @@ type Disk interface {
 type File interface {
 	io.ReaderAt
 	io.Closer
+	// ReadPieces fills the pieces one after another, or fails; with io.EOF if the file ends first.
+	ReadPieces(pieces [][]byte, offset int64) error
 	// WriteAt writes the pieces one after another.
 	WriteAt(pieces [][]byte, offset int64) error
 	Sync() error

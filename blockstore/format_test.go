@@ -61,7 +61,7 @@ func TestWriteOfMorePiecesThanOneCallTakes(t *testing.T) {
 	file, err := folder.Create(Name{Segment, 1})
 	require.NoError(t, err)
 	var pieces [][]byte
-	for i := range 3*mostPiecesPerWrite + 1 {
+	for i := range 3*mostPiecesPerCall + 1 {
 		pieces = append(pieces, bytes.Repeat([]byte{byte(i)}, i%7))
 	}
 	require.NoError(t, file.WriteAt(pieces, 0))

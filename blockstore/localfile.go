@@ -2,6 +2,7 @@ package blockstore
 
 import (
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 
@@ -9,38 +10,54 @@ import (
 )
 
 const (
-	mostPiecesPerWrite = 1024 // IOV_MAX
+	mostPiecesPerCall = 1024 // IOV_MAX
 	// Writes this large start their way to the disk at once, so that a later Sync has little left to wait for.
 	eagerWriteback = 1 << 20
 )
 
 type localFile struct{ *os.File }
 
+// transfer repeats a vectored call until all pieces are done, and returns where they end.
+func transfer(fd int, pieces [][]byte, at int64, call func(int, [][]byte, int64) (int, error)) (int64, error) {
+	var pending [][]byte
+	for len(pieces) > 0 || len(pending) > 0 {
+		taken := min(len(pieces), mostPiecesPerCall-len(pending))
+		pending, pieces = append(pending, pieces[:taken]...), pieces[taken:]
+		done, err := call(fd, pending, at)
+		switch {
+		case errors.Is(err, unix.EINTR):
+			continue
+		case err != nil:
+			return at, err
+		case done == 0 && len(pending[0]) > 0:
+			return at, io.EOF
+		}
+		at += int64(done)
+		for len(pending) > 0 && done >= len(pending[0]) {
+			pending, done = pending[1:], done-len(pending[0])
+		}
+		if len(pending) > 0 {
+			pending[0] = pending[0][done:]
+		}
+	}
+	return at, nil
+}
+
+func (f localFile) ReadPieces(pieces [][]byte, offset int64) error {
+	return f.call("read", func(fd int) error {
+		_, err := transfer(fd, pieces, offset, unix.Preadv)
+		return err
+	})
+}
+
 func (f localFile) WriteAt(pieces [][]byte, offset int64) error {
 	return f.call("write", func(fd int) error {
-		at, pending := offset, [][]byte(nil)
-		for len(pieces) > 0 || len(pending) > 0 {
-			taken := min(len(pieces), mostPiecesPerWrite-len(pending))
-			pending, pieces = append(pending, pieces[:taken]...), pieces[taken:]
-			written, err := unix.Pwritev(fd, pending, at)
-			if errors.Is(err, unix.EINTR) {
-				continue
-			} else if err != nil {
-				return err
-			}
-			at += int64(written)
-			for len(pending) > 0 && written >= len(pending[0]) {
-				pending, written = pending[1:], written-len(pending[0])
-			}
-			if len(pending) > 0 {
-				pending[0] = pending[0][written:]
-			}
-		}
-		if at-offset >= eagerWriteback {
+		end, err := transfer(fd, pieces, offset, unix.Pwritev)
+		if err == nil && end-offset >= eagerWriteback {
 			// Without a wait flag this call consumes no write error, so Sync still reports any.
-			_ = unix.SyncFileRange(fd, offset, at-offset, unix.SYNC_FILE_RANGE_WRITE)
+			_ = unix.SyncFileRange(fd, offset, end-offset, unix.SYNC_FILE_RANGE_WRITE)
 		}
-		return nil
+		return err
 	})
 }
 
@@ -52,7 +69,7 @@ func (f localFile) call(op string, withDescriptor func(fd int) error) error {
 		return err
 	}
 	if closed := raw.Control(func(fd uintptr) { err = withDescriptor(int(fd)) }); closed != nil {
-		return closed
+		return &fs.PathError{Op: op, Path: f.Name(), Err: fs.ErrClosed}
 	}
 	if err != nil {
 		return &fs.PathError{Op: op, Path: f.Name(), Err: err}

@@ -207,14 +207,14 @@ func (s *Segments) Remove(number uint64) error {
 	return errors.Join(err, s.disk.Remove(Name{Segment, number}))
 }
 
-// Read fills data from a place.
-func (s *Segments) Read(data []byte, place Place) error {
+// Read fills the pieces from a place on.
+func (s *Segments) Read(place Place, pieces ...[]byte) error {
 	for {
 		file, err := s.reader(place.Segment)
 		if err != nil {
 			return err
 		}
-		_, err = file.ReadAt(data, place.Offset)
+		err = file.ReadPieces(pieces, place.Offset)
 		if errors.Is(err, io.EOF) {
 			return fmt.Errorf("%v is %w: it is cut short", Name{Segment, place.Segment}, ErrDamaged)
 		}

@@ -3,10 +3,10 @@ package codec
 import (
 	"cmp"
 	"fmt"
-	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
+
+	"github.com/gpufs/gpufs/internal/parallel"
 )
 
 // CPU is the Engine that needs no GPU. It spreads a batch over all cores. The zero value is ready for use.
@@ -96,16 +96,5 @@ func decompress(b *Block) error {
 func onAllCores(blocks []Block, work func(*Block)) {
 	// Waking another core costs about as much as decoding one block.
 	const blocksPerCore = 2
-	var next atomic.Int64
-	drain := func() {
-		for i := next.Add(1) - 1; i < int64(len(blocks)); i = next.Add(1) - 1 {
-			work(&blocks[i])
-		}
-	}
-	var helpers sync.WaitGroup
-	for range min(runtime.GOMAXPROCS(0), len(blocks)/blocksPerCore) - 1 {
-		helpers.Go(drain)
-	}
-	drain()
-	helpers.Wait()
+	parallel.For(len(blocks), blocksPerCore, func(i int) { work(&blocks[i]) })
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpufs/gpufs/internal/libzstd"
 	"github.com/gpufs/gpufs/internal/sample"
 )
 
@@ -20,6 +21,34 @@ func compressed(t *testing.T, setting Setting, inputs ...[]byte) []Block {
 		blocks[i].Plain = make([]byte, len(inputs[i]))
 	}
 	return blocks
+}
+
+func withoutSystemZstd(t *testing.T) {
+	systemZstd = func() *libzstd.Library { return nil }
+	t.Cleanup(func() { systemZstd = libzstd.Load })
+}
+
+func TestEachZstdLibraryReadsTheOther(t *testing.T) {
+	require.NotNil(t, libzstd.Load(), "this needs libzstd")
+	var inputs [][]byte
+	for _, kind := range sample.Kinds {
+		inputs = append(inputs, kind.Make(1, 300), kind.Make(1, MaxBlockSize))
+	}
+	fromSystem := compressed(t, Default(), inputs...)
+	withoutSystemZstd(t)
+	fromGo := compressed(t, Default(), inputs...)
+	require.NoError(t, CPU{}.Decompress(fromSystem))
+	systemZstd = libzstd.Load
+	require.NoError(t, CPU{}.Decompress(fromGo))
+	for i, b := range append(fromSystem, fromGo...) {
+		require.NoError(t, b.Err)
+		require.True(t, bytes.Equal(inputs[i%len(inputs)], b.Plain))
+	}
+}
+
+func TestRoundTripInGoAlone(t *testing.T) {
+	withoutSystemZstd(t)
+	TestRoundTrip(t)
 }
 
 func TestRoundTrip(t *testing.T) {

@@ -1,6 +1,9 @@
 package codec
 
-import "math"
+import (
+	"math"
+	"sync"
+)
 
 // Filter is a rearrangement of a block's bytes before they are compressed. Stores hold these numbers.
 //
@@ -46,10 +49,21 @@ func (f Filter) join(plain, split []byte) {
 	}
 }
 
+// A sample is so many runs of bytes, and perhaps one more.
+const run, runs = 128, 32
+
+var logarithms = sync.OnceValue(func() []float64 {
+	logs := make([]float64, run*(runs+1)+1)
+	for n := range logs {
+		logs[n] = math.Log2(float64(n))
+	}
+	return logs
+})
+
 // survey looks at a sample of a block. If a Huffman code for each plane is clearly better than one for all, it
 // returns the filter and about how many bytes that would take.
 func survey(plain []byte) (Filter, int) {
-	const shortest, run, runs, tableBytes, clearly = 1024, 128, 32, 64, 1.03
+	const shortest, tableBytes, clearly = 1024, 64, 1.03
 	if len(plain) < shortest {
 		return NoFilter, 0
 	}
@@ -61,6 +75,7 @@ func survey(plain []byte) (Filter, int) {
 		}
 		sampled += run
 	}
+	logs := logarithms()
 	bitsPerByte := func(planes int) (bits float64) {
 		for plane := range planes {
 			for b := range 256 {
@@ -70,7 +85,7 @@ func survey(plain []byte) (Filter, int) {
 				}
 				// A code spends a bit at least on each byte, unless all are the same.
 				if count > 0 && count < sampled/planes {
-					bits += float64(count) * max(math.Log2(float64(sampled/planes)/float64(count)), 1)
+					bits += float64(count) * max(logs[sampled/planes]-logs[count], 1)
 				}
 			}
 		}

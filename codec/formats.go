@@ -9,6 +9,8 @@ import (
 	"github.com/klauspost/compress/flate"
 	"github.com/klauspost/compress/zstd"
 	"github.com/pierrec/lz4/v4"
+
+	"github.com/gpufs/gpufs/internal/libzstd"
 )
 
 // format is a codec on the CPU.
@@ -100,7 +102,13 @@ var (
 	zstdDecoders, deflateDecoders sync.Pool
 )
 
+// systemZstd returns nil where the system has no library, and Go's must do.
+var systemZstd = libzstd.Load
+
 func encodeZstd(room []byte, level int, parts ...[]byte) int {
+	if library := systemZstd(); library != nil && len(parts) == 1 {
+		return library.Compress(room, parts[0], level)
+	}
 	speed := zstd.EncoderLevelFromZstd(level)
 	if level == MaxLevel {
 		speed = zstd.SpeedBestCompression
@@ -113,6 +121,9 @@ func encodeZstd(room []byte, level int, parts ...[]byte) int {
 }
 
 func decodeZstd(plain, stream []byte) bool {
+	if library := systemZstd(); library != nil {
+		return library.Decompress(plain, stream)
+	}
 	decoder, idle := zstdDecoders.Get().(*zstd.Decoder)
 	if !idle {
 		var err error

@@ -71,18 +71,27 @@ func (f *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { f.handles.
 
 func (f *filesystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.OK }
 
-func (f *filesystem) Fsync(<-chan struct{}, *fuse.FsyncIn) fuse.Status {
-	return f.status(f.volume.Sync())
+func (f *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	return f.status(f.handles.get(in.Fh).Sync())
 }
 
 func (f *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	length, err := f.handles.get(in.Fh).ReadAt(buffer[:in.Size], int64(in.Offset))
+	loan, err := f.handles.get(in.Fh).Borrow(buffer[:in.Size], int64(in.Offset))
 	if err != nil {
 		// With any result, go-fuse would send its status in place of ours: an empty read, which is the end of the file.
 		return nil, f.status(err)
 	}
-	return fuse.ReadResultData(buffer[:length]), fuse.OK
+	return lentResult{fuse.ReadResultVector(loan.Pieces), loan}, fuse.OK
 }
+
+// lentResult has go-fuse write the cache's own memory to the kernel, and then give it back.
+type lentResult struct {
+	fuse.ReadResult
+	loan *volume.Loan
+}
+
+func (r lentResult) Slices() ([][]byte, fuse.Status) { return r.loan.Pieces, fuse.OK }
+func (r lentResult) Done()                           { r.loan.Return() }
 
 func (f *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	h, offset := f.handles.get(in.Fh), int64(in.Offset)
@@ -104,7 +113,7 @@ func (f *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (ui
 	}
 	// No FSYNC follows a direct write. O_SYNC includes this flag.
 	if in.Flags&syscall.O_DSYNC != 0 {
-		return uint32(len(data)), f.status(f.volume.Sync())
+		return uint32(len(data)), f.status(h.Sync())
 	}
 	return uint32(len(data)), fuse.OK
 }

@@ -76,6 +76,10 @@ func (f *filesystem) fillAttr(out *fuse.Attr, a volume.Attr) time.Duration {
 		Mtime: uint64(a.Mtime.Unix()), Mtimensec: uint32(a.Mtime.Nanosecond()),
 		Ctime: uint64(a.Ctime.Unix()), Ctimensec: uint32(a.Ctime.Nanosecond()),
 	}
+	if a.Mode&syscall.S_IFMT == syscall.S_IFREG && a.Size == 0 {
+		// It is about to be written, and each call is then a request.
+		out.Blksize = largestRequest
+	}
 	if a.Mode&syscall.S_IFMT == syscall.S_IFDIR {
 		out.Size = directorySize
 	}

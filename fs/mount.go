@@ -126,4 +126,5 @@ func (s *Server) Done() <-chan struct{} { return s.done }
 // SnapshotChanged tells the kernel that a snapshot has come or gone.
 func (s *Server) SnapshotChanged(name string) {
 	s.fuse.EntryNotify(uint64(volume.SnapshotsDirectory), name)
+	s.fuse.InodeNotify(uint64(volume.SnapshotsDirectory), 0, 0)
 }

@@ -73,11 +73,31 @@ func (f *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, from, to strin
 	if in.Flags&unix.RENAME_WHITEOUT != 0 {
 		options.Whiteout = new(newFile(&in.InHeader, 0, 0))
 	}
-	return f.status(f.volume.Rename(inoOf(&in.InHeader), from, volume.Ino(in.Newdir), to, options))
+	fromDir, toDir := inoOf(&in.InHeader), volume.Ino(in.Newdir)
+	err := f.volume.Rename(fromDir, from, toDir, to, options)
+	if err == nil && fromDir != toDir {
+		if f.forgetListing(toDir, to); options.Exchange {
+			f.forgetListing(fromDir, from)
+		}
+	}
+	return f.status(err)
 }
 
-// OpenDir needs no state, since an entry's offset says where a listing goes on.
+// forgetListing is for a directory that has moved, since the listing that the kernel keeps has its old "..".
+func (f *filesystem) forgetListing(dir volume.Ino, name string) {
+	if a, err := f.volume.Lookup(dir, name); err == nil {
+		if f.volume.Forget(a.Ino, 1); a.Mode&syscall.S_IFMT == syscall.S_IFDIR {
+			f.server.InodeNotify(uint64(a.Ino), 0, 0)
+		}
+	}
+}
+
+// OpenDir needs no state, since an entry's offset says where a listing goes on. Told so, the kernel asks no more, and
+// caches listings.
 func (f *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
+	if f.server.KernelSettings().Flags&fuse.CAP_NO_OPENDIR_SUPPORT != 0 {
+		return fuse.ENOSYS
+	}
 	return fuse.OK
 }
 

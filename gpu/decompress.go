@@ -1,8 +1,11 @@
 package gpu
 
 import (
+	"context"
+
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/internal/parallel"
 )
 
 // No valid stream of a block comes near this length.
@@ -21,34 +24,60 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 			return err
 		}
 	}
-	return e.onLanes(len(encoded), func(l *lane, first int) (int, error) { return l.decompress(encoded[first:]) })
+	if len(encoded) == 0 {
+		return context.Cause(e.alive)
+	}
+
+	call := e.decodes.add(encoded)
+	for taken := false; !taken && e.alive.Err() == nil; {
+		select {
+		case l := <-e.free:
+			blocks, calls := e.decodes.take(l.size)
+			e.release(l, l.decompress(blocks))
+			for _, served := range calls {
+				served.inLanes.Done()
+			}
+		case <-call.allTaken:
+			taken = true
+		case <-e.alive.Done():
+		}
+	}
+	e.decodes.leave(call)
+	return context.Cause(e.alive)
 }
 
-// decompress takes as many blocks as fit the lane, and returns their number.
-func (l *lane) decompress(blocks []*codec.Block) (int, error) {
+// Copying this many bytes is worth waking another core.
+const bytesPerCore = 2 << 20
+
+// decompress takes blocks that fit the lane.
+func (l *lane) decompress(blocks []*codec.Block) error {
+	if len(blocks) == 0 {
+		return nil
+	}
 	jobs, program := launch.JobsIn(l.table), l.engine.program
 	kernels, filtered := map[*launch.Kernel]bool{}, false
-	count, plainSize, storedSize := 0, 0, 0
-	for _, b := range blocks[:min(len(blocks), len(jobs))] {
-		if plainSize+len(b.Plain) > l.size.bytes || storedSize+len(b.Stored) > l.size.bytes {
-			break
-		}
-		jobs[count] = launch.Job{
+	// The table comes back from the device, so it cannot be trusted to say where the blocks are.
+	plainAt, plainSize, storedSize := make([]int, len(blocks)), 0, 0
+	for i, b := range blocks {
+		jobs[i] = launch.Job{
 			PlainAt: uint32(plainSize), PlainLength: uint32(len(b.Plain)),
 			StoredAt: uint32(storedSize), StoredLength: uint32(len(b.Stored)), Codec: b.Codec, Filter: b.Filter,
 		}
 		kernels[program.Decode[b.Codec]], filtered = true, filtered || b.Filter != codec.NoFilter
-		copy(l.staging[storedSize:], b.Stored)
-		if b.Err = nil; codec.Checksum(b.Stored) != b.StoredSum {
-			b.Err = codec.ErrStoredSum
-			jobs[count].Status = launch.Damaged
-		}
-		count, plainSize, storedSize = count+1, plainSize+launch.Align(len(b.Plain)), storedSize+launch.Align(len(b.Stored))
+		plainAt[i], plainSize, storedSize = plainSize, plainSize+launch.Align(len(b.Plain)), storedSize+launch.Align(len(b.Stored))
 	}
+	grain := func(size int) int { return max(len(blocks)*bytesPerCore/max(size, 1), 1) }
+	parallel.For(len(blocks), grain(storedSize), func(i int) {
+		b := blocks[i]
+		copy(l.staging[jobs[i].StoredAt:], b.Stored)
+		if b.Err = nil; codec.Checksum(b.Stored) != b.StoredSum {
+			b.Err, jobs[i].Status = codec.ErrStoredSum, launch.Damaged
+		}
+	})
 
 	err := l.run(func() {
 		l.copyUp(l.batch.Stored, l.staging[:storedSize])
-		l.compute(count, func(batch launch.Batch) {
+		l.compute(len(blocks), func(batch launch.Batch) {
 			for kernel := range kernels {
 				l.start(kernel, batch)
 			}
@@ -60,19 +89,18 @@ func (l *lane) decompress(blocks []*codec.Block) (int, error) {
 		l.wait()
 	})
 	if err != nil {
-		return 0, err
+		return err
 	}
 
-	at := 0
-	for i, b := range blocks[:count] {
-		at += launch.Align(copy(b.Plain, l.staging[at:]))
-		switch {
+	parallel.For(len(blocks), grain(plainSize), func(i int) {
+		b := blocks[i]
+		switch copy(b.Plain, l.staging[plainAt[i]:]); {
 		case b.Err != nil:
 		case jobs[i].Status != launch.Done:
 			b.Err = codec.ErrStream
 		case codec.Checksum(b.Plain) != b.PlainSum:
 			b.Err = codec.ErrPlainSum
 		}
-	}
-	return count, nil
+	})
+	return nil
 }

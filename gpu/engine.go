@@ -59,6 +59,7 @@ type Engine struct {
 	program  *launch.Program
 	lanes    []*lane
 	free     chan *lane
+	decodes  decodeQueue
 	counters counters
 
 	// alive ends, with the cause, when the engine fails or is closed.
@@ -163,18 +164,22 @@ func (e *Engine) onThread(timeout time.Duration, work func() error) error {
 	}
 }
 
+// release frees a lane, unless its work has failed: the device may then still write to it.
+func (e *Engine) release(l *lane, err error) {
+	if err != nil {
+		e.fail(err)
+	} else {
+		e.free <- l
+	}
+}
+
 // onLanes calls step with a free lane until no jobs are left. Each step returns how many it took.
 func (e *Engine) onLanes(jobs int, step func(l *lane, first int) (int, error)) error {
 	for first := 0; first < jobs && e.alive.Err() == nil; {
 		select {
 		case l := <-e.free:
 			taken, err := step(l, first)
-			if err != nil {
-				// The lane is not put back: the device may still write to it.
-				e.fail(err)
-				break
-			}
-			e.free <- l
+			e.release(l, err)
 			first += taken
 		case <-e.alive.Done():
 		}

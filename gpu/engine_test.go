@@ -264,3 +264,30 @@ func TestCompressingAgainLeavesTheInputAlone(t *testing.T) {
 		}
 	})
 }
+
+func TestCallersThatShareALaneEachGetTheirOwn(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		e := start(t, opener, Options{})
+		var calls sync.WaitGroup
+		for caller := range uint64(12) {
+			calls.Go(func() {
+				plain := sample.Text.Make(caller, 3000+int(caller))
+				blocks := plainBlocks(plain, plain, plain)
+				assert.NoError(t, codec.CPU{}.Compress(blocks, codec.Setting{Codec: codec.LZ4, Level: 1}))
+				for i := range blocks {
+					blocks[i].Plain = make([]byte, len(plain))
+				}
+				blocks[caller%3].Stored[5]++
+				assert.NoError(t, e.Decompress(blocks))
+				for i, b := range blocks {
+					if i == int(caller%3) {
+						assert.ErrorIs(t, b.Err, codec.ErrStoredSum)
+					} else if assert.NoError(t, b.Err) {
+						assert.Equal(t, plain, b.Plain)
+					}
+				}
+			})
+		}
+		calls.Wait()
+	})
+}

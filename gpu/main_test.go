@@ -13,6 +13,7 @@ import (
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/cuda/hostgpu"
 	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/internal/libzstd"
 	"github.com/gpufs/gpufs/internal/peers"
 )
 
@@ -24,8 +25,12 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	var err error
-	if buildDir, err = os.MkdirTemp("", "hostgpu"); err != nil {
+	// libzstd is one of the references, so the CPU engine stands for the library in Go.
+	err := os.Setenv(libzstd.OffVariable, "1")
+	if err == nil {
+		buildDir, err = os.MkdirTemp("", "hostgpu")
+	}
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}

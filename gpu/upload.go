@@ -7,7 +7,7 @@ import (
 )
 
 // A run of pinned blocks this long is worth a transfer of its own; shorter ones are cheaper to gather.
-const shortestDirectRun = 256 << 10
+const shortestDirectRun = 128 << 10
 
 // transfer is one copy to the device.
 type transfer struct {

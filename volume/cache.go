@@ -84,10 +84,17 @@ func (c *cache) oldest() *entry {
 	return nil
 }
 
-// release ends a use of an entry that is ready. A spent one was read to its end, and is unlikely to be wanted again.
-func (c *cache) release(e *entry, spent bool) {
+// release ends a use of entries that are ready.
+func (c *cache) release(entries []*entry) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	for _, e := range entries {
+		c.releaseLocked(e, false)
+	}
+}
+
+// A spent entry was read to its end, and is unlikely to be wanted again.
+func (c *cache) releaseLocked(e *entry, spent bool) {
 	if e.err != nil && c.entries[e.place] == e {
 		delete(c.entries, e.place)
 	}

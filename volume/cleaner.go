@@ -135,7 +135,8 @@ func (v *Volume) evacuate(victims []victim) error {
 	var unreadable error
 	for step := int(int64(v.options.Memory.batch) / 4 / v.blockSize); len(ids) > 0 && err == nil; {
 		count := min(step, len(ids))
-		read, errs := v.readPayloads(blocks[:count], &buffer)
+		read := make([][]byte, count)
+		errs := v.readPayloads(blocks[:count], read, &buffer)
 		var payloads [][]byte
 		var copied []move
 		for i := range count {

@@ -1,6 +1,8 @@
 package volume
 
 import (
+	"time"
+
 	"github.com/gpufs/gpufs/index"
 )
 
@@ -63,6 +65,7 @@ func (v *Volume) commitLocked(amend func(*folding) error) error {
 	if err := v.Failure(); err != nil {
 		return err
 	}
+	start := time.Now()
 	e, nodes := v.endEpoch()
 	v.writeback.drain(e)
 	if err := v.Failure(); err != nil {
@@ -94,6 +97,7 @@ func (v *Volume) commitLocked(amend func(*folding) error) error {
 		}
 	}
 	v.publish()
+	v.pacing.learn(e, time.Since(start))
 	v.committed, v.wrote = e.number, true
 	v.wakeUpkeep()
 	return nil

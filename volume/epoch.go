@@ -28,6 +28,7 @@ type epoch struct {
 	batch  *index.Batch
 
 	weight   atomic.Int64
+	written  atomic.Int64   // bytes
 	claimed  atomic.Int64   // disk space, held until the index file has these changes
 	unstored sync.WaitGroup // its sealed blocks that are not in a segment yet
 

@@ -13,6 +13,7 @@ type File struct {
 	node      *node
 	readAhead readAhead
 	wrote     atomic.Bool
+	unsynced  atomic.Int64 // bytes written since its last Sync
 }
 
 // OpenFile opens a regular file.

@@ -16,11 +16,11 @@ const (
 	// Every launch interrupts the GPU's other users, so batches are few and large.
 	largestBatch = 32 << 20
 	// Enough for some to be appended while others are compressed.
-	batchesInFlight = 4
+	batchesInFlight = 7
 )
 
 // Memory is a volume's buffers. Three eighths of the budget hold written blocks, a quarter is the read cache, and
-// an eighth holds batches on their way to the disk. The rest is left for read-ahead, metadata and the engine.
+// a little less holds batches on their way to the disk. The rest is left for read-ahead, metadata and the engine.
 type Memory struct {
 	budget, batch        int
 	all                  []byte
@@ -32,9 +32,9 @@ func NewMemory(budget int) (*Memory, error) {
 	if budget < MinMemory {
 		return nil, fmt.Errorf("%d bytes of memory are too few; allow %dM or more", budget, MinMemory>>20)
 	}
-	const unit = 64 << 10
-	eighth := budget / 8 / (batchesInFlight * unit) * (batchesInFlight * unit)
-	m := &Memory{budget: budget, batch: min(eighth/batchesInFlight, largestBatch)}
+	const unit = 256 << 10
+	eighth := budget / 8 / unit * unit
+	m := &Memory{budget: budget, batch: min(eighth/4, largestBatch)}
 	var err error
 	if m.all, err = hostmem.Map(5*eighth + batchesInFlight*m.batch); err != nil {
 		return nil, err

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"slices"
 	"sync"
 
 	"github.com/gpufs/gpufs/blockstore"
@@ -13,24 +12,63 @@ import (
 	"github.com/gpufs/gpufs/index"
 )
 
+// Loan is bytes of a file, in pieces that may be the cache's own memory. They must not be changed.
+type Loan struct {
+	Pieces [][]byte
+	Length int
+	cache  *cache
+	wants  []wanted
+}
+
+// Return ends the use of the pieces.
+func (l *Loan) Return() {
+	l.cache.releaseWanted(l.wants)
+	l.wants = nil
+}
+
+// Borrow is ReadAt with one copy less: it fills only those parts of room that the cache does not have.
+func (f *File) Borrow(room []byte, offset int64) (*Loan, error) {
+	if offset < 0 {
+		return nil, errInvalid
+	}
+	v := f.volume
+	f.readAhead.observe(f, offset, int64(len(room)))
+	l := &Loan{cache: v.cache}
+	err := v.retryIfMoved(func() (err error) {
+		if l.Length, l.wants, err = f.readBuffered(room, offset); err == nil {
+			err = v.fetch(l.wants)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("reading inode %d at byte %d: %w", f.node.ino, offset, f.node.records.explainLoss(err))
+	}
+	l.Pieces = make([][]byte, 0, len(l.wants)+1)
+	at := 0
+	for _, want := range l.wants {
+		if at < want.at {
+			l.Pieces = append(l.Pieces, room[at:want.at])
+		}
+		l.Pieces, at = append(l.Pieces, want.bytes()), want.at+want.length
+	}
+	if at < l.Length {
+		l.Pieces = append(l.Pieces, room[at:l.Length])
+	}
+	return l, nil
+}
+
 // ReadAt fills data, or as much of it as the file has, and returns how much. If any block of the range is damaged
 // it fails whole.
 func (f *File) ReadAt(data []byte, offset int64) (length int, err error) {
-	if offset < 0 {
-		return 0, errInvalid
-	}
-	f.readAhead.observe(f, offset, int64(len(data)))
-	err = f.volume.retryIfMoved(func() error {
-		var stored []wanted
-		if length, stored, err = f.readBuffered(data, offset); err != nil {
-			return err
-		}
-		return f.volume.readStored(stored)
-	})
+	l, err := f.Borrow(data, offset)
 	if err != nil {
-		return 0, fmt.Errorf("reading inode %d at byte %d: %w", f.node.ino, offset, f.node.records.explainLoss(err))
+		return 0, err
 	}
-	return length, nil
+	defer l.Return()
+	for _, want := range l.wants {
+		copy(data[want.at:], want.bytes())
+	}
+	return l.Length, nil
 }
 
 // retryIfMoved looks again when the cleaner has removed a segment between a look in the index and the read.
@@ -43,12 +81,14 @@ func (v *Volume) retryIfMoved(read func() error) error {
 	}
 }
 
-// wanted asks for a stored block's bytes from skip on. Those that it has fill `to`.
+// wanted asks for so many of a stored block's bytes from skip on, for a place in a read.
 type wanted struct {
-	stored index.Block
-	skip   int
-	to     []byte
+	stored           index.Block
+	skip, length, at int
+	entry            *entry // once it is fetched
 }
+
+func (w wanted) bytes() []byte { return w.entry.data[w.skip:][:w.length] }
 
 // readBuffered fills in holes and buffered blocks, and returns what must come from stored ones.
 func (f *File) readBuffered(data []byte, offset int64) (length int, stored []wanted, err error) {
@@ -70,7 +110,7 @@ func (f *File) readBuffered(data []byte, offset int64) (length int, stored []wan
 		if filled = to; c.data != nil {
 			copy(data[from:to], c.data[from-start:])
 		} else {
-			stored = append(stored, wanted{c.stored, from - start, data[from:to]})
+			stored = append(stored, wanted{stored: c.stored, skip: from - start, length: to - from, at: from})
 		}
 		return nil
 	})
@@ -82,32 +122,37 @@ func placeOf(b index.Block) blockstore.Place {
 	return blockstore.Place{Segment: b.Segment, Offset: b.Offset}
 }
 
-func (v *Volume) readStored(wants []wanted) error {
-	entries := make([]*entry, len(wants))
+// fetch gives each want its entry. Unless it fails, the caller must release them.
+func (v *Volume) fetch(wants []wanted) (err error) {
 	var missing []load
 	for i, want := range wants {
 		e, isNew := v.acquire(want.stored)
 		if e == nil {
 			e, isNew = newEntry(make([]byte, want.stored.PlainSize)), true
 		}
-		if entries[i] = e; isNew {
+		if wants[i].entry = e; isNew {
 			missing = append(missing, load{want.stored, e})
 		}
 	}
 	v.load(missing)
-
-	var err error
-	for i, e := range entries {
-		<-e.ready
-		want := wants[i]
-		if err = cmp.Or(err, e.err); err == nil {
-			copy(want.to, e.data[want.skip:])
-		}
-		if e.place != (blockstore.Place{}) {
-			v.cache.release(e, want.skip+len(want.to) == len(e.data) && len(want.to) > len(e.data)/4)
-		}
+	for _, want := range wants {
+		<-want.entry.ready
+		err = cmp.Or(err, want.entry.err)
+	}
+	if err != nil {
+		v.cache.releaseWanted(wants)
 	}
 	return err
+}
+
+func (c *cache) releaseWanted(wants []wanted) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, want := range wants {
+		if e := want.entry; e.place != (blockstore.Place{}) {
+			c.releaseLocked(e, want.skip+want.length == len(e.data) && want.length > len(e.data)/4)
+		}
+	}
 }
 
 func (v *Volume) acquire(b index.Block) (*entry, bool) {
@@ -130,13 +175,16 @@ func (v *Volume) load(loads []load) {
 	if len(loads) == 0 {
 		return
 	}
-	stored := make([]index.Block, len(loads))
-	for i := range loads {
-		stored[i] = loads[i].stored
+	stored, payloads := make([]index.Block, len(loads)), make([][]byte, len(loads))
+	for i, l := range loads {
+		// A block that is not compressed is read straight to where it is wanted.
+		if stored[i] = l.stored; l.stored.Codec == codec.None && l.stored.Filter == codec.NoFilter {
+			payloads[i] = l.entry.data[:l.stored.StoredSize]
+		}
 	}
 	buffer, _ := payloadBuffers.Get().(*[]byte)
 	defer payloadBuffers.Put(buffer)
-	payloads, errs := v.readPayloads(stored, buffer)
+	errs := v.readPayloads(stored, payloads, buffer)
 
 	jobs := make([]codec.Block, 0, len(loads))
 	for i, b := range stored {
@@ -159,27 +207,38 @@ func (v *Volume) load(loads []load) {
 	}
 }
 
-// readPayloads reads blocks as they are stored into the buffer, which it grows. Neighbours are read together.
-func (v *Volume) readPayloads(blocks []index.Block, buffer *[]byte) (payloads [][]byte, errs []error) {
+// readPayloads reads blocks as they are stored. Those whose payload is nil get room in the buffer, which it grows.
+// Neighbours are read together.
+func (v *Volume) readPayloads(blocks []index.Block, payloads [][]byte, buffer *[]byte) (errs []error) {
 	size := 0
-	for _, b := range blocks {
-		size += int(b.StoredSize)
-	}
-	*buffer = slices.Grow((*buffer)[:0], size)[:size]
-	payloads, errs = make([][]byte, len(blocks)), make([]error, len(blocks))
-	for first, at := 0, 0; first < len(blocks); {
-		end, runStart, next := first, at, placeOf(blocks[first])
-		for ; end < len(blocks) && placeOf(blocks[end]) == next; end++ {
-			payloads[end] = (*buffer)[at:][:blocks[end].StoredSize]
-			at, next.Offset = at+len(payloads[end]), next.Offset+int64(len(payloads[end]))
+	for i, b := range blocks {
+		if payloads[i] == nil {
+			size += int(b.StoredSize)
 		}
-		if v.segments.Read((*buffer)[runStart:at], placeOf(blocks[first])) != nil {
+	}
+	if cap(*buffer) < size {
+		*buffer = make([]byte, size+size/2)
+	}
+	room := (*buffer)[:size]
+	for i, b := range blocks {
+		if payloads[i] == nil {
+			payloads[i], room = room[:b.StoredSize], room[b.StoredSize:]
+		}
+	}
+
+	errs = make([]error, len(blocks))
+	for first := 0; first < len(blocks); {
+		end, next := first, placeOf(blocks[first])
+		for ; end < len(blocks) && placeOf(blocks[end]) == next; end++ {
+			next.Offset += int64(len(payloads[end]))
+		}
+		if v.segments.Read(placeOf(blocks[first]), payloads[first:end]...) != nil {
 			// One bad sector must not take its neighbours with it.
 			for i := first; i < end; i++ {
-				errs[i] = v.segments.Read(payloads[i], placeOf(blocks[i]))
+				errs[i] = v.segments.Read(placeOf(blocks[i]), payloads[i])
 			}
 		}
 		first = end
 	}
-	return payloads, errs
+	return errs
 }

@@ -11,7 +11,7 @@ const (
 	// The kernel sends its own read-ahead in parallel, so requests come a little out of order.
 	disorder = 8
 
-	mostFetchers = 8
+	mostFetchers = 32
 )
 
 // readAhead decodes ahead of a sequential reader, in batches large enough for a GPU.
@@ -68,22 +68,24 @@ func (r *readAhead) close(c *cache) {
 func (f *File) prefetch(s span) {
 	v, c := f.volume, f.volume.cache
 	var loads []load
-	var present []*entry
+	var held []*entry
 	f.node.mu.RLock()
 	// A reader that gets this far meets the error for itself.
 	_ = v.visit(f.node, s, func(block content) error {
 		if block.data != nil {
 			return nil
 		}
-		if e, isNew := v.acquire(block.stored); isNew {
+		e, isNew := v.acquire(block.stored)
+		if isNew {
 			loads = append(loads, load{block.stored, e})
-		} else if e != nil {
-			present = append(present, e)
+		}
+		if e != nil {
+			held = append(held, e)
 		}
 		return nil
 	})
 	f.node.mu.RUnlock()
-	if len(loads)+len(present) == 0 {
+	if len(held) == 0 {
 		return
 	}
 
@@ -91,12 +93,9 @@ func (f *File) prefetch(s span) {
 		c.fetchers <- struct{}{}
 		v.load(loads)
 		<-c.fetchers
-		for _, l := range loads {
-			c.release(l.entry, false)
-		}
-		for _, e := range present {
+		for _, e := range held {
 			<-e.ready
-			c.release(e, false)
 		}
+		c.release(held)
 	})
 }

@@ -64,6 +64,7 @@ type Volume struct {
 	writeback *writeback
 	cache     *cache
 	upkeep    upkeep
+	pacing    pacing
 
 	// See the package comment for these.
 	deduplicating, recounting, sweeping, snapshotting sync.Mutex

@@ -21,6 +21,7 @@ func (f *File) WriteAt(data []byte, offset int64) error {
 		return errReadOnly
 	}
 	f.wrote.Store(true)
+	f.unsynced.Add(int64(len(data)))
 	for len(data) > 0 {
 		piece := data[:min(len(data), longestWrite)]
 		if err := f.volume.write(f.node, piece, offset); err != nil {
@@ -63,6 +64,12 @@ func (v *Volume) write(n *node, data []byte, offset int64) error {
 	touched := span{offset / v.blockSize, blocksIn(end, v.blockSize)}
 	whole := span{blocksIn(offset, v.blockSize), end / v.blockSize}
 
+	var in *epoch
+	defer func() {
+		if in != nil {
+			in.pace(len(data))
+		}
+	}()
 	return v.withBuffers(int(touched.end-touched.first), false, func(buffers *spares) error {
 		// Whole blocks are copied and summed before any lock is taken, so writers of one file run side by side.
 		var fresh []*block
@@ -77,6 +84,7 @@ func (v *Volume) write(n *node, data []byte, offset int64) error {
 		err := v.change(recordClaim*(touched.end-touched.first), func(e *epoch) error {
 			n.mu.Lock()
 			defer n.mu.Unlock()
+			in = e
 			return e.write(n, data, offset, fresh, buffers)
 		})
 		if err != nil {
@@ -181,7 +189,13 @@ func (e *epoch) open(n *node, number int64, buffers *spares) (*block, error) {
 				copy(data, old.data)
 				return nil
 			}
-			return v.readStored([]wanted{{stored: old.stored, to: data}})
+			wants := []wanted{{stored: old.stored, length: len(data)}}
+			err := v.fetch(wants)
+			if err == nil {
+				copy(data, wants[0].bytes())
+				v.cache.releaseWanted(wants)
+			}
+			return err
 		})
 	})
 	if err == nil {

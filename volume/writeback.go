@@ -122,8 +122,12 @@ func (w *writeback) seal(blocks ...*block) {
 func (w *writeback) drain(e *epoch) {
 	w.mu.Lock()
 	w.needed = e.number
+	// Waking another thread for the first batch would add a tenth to a small commit's time.
+	batch, slab := w.nextBatch()
 	w.dispatch()
-	w.mu.Unlock()
+	if w.mu.Unlock(); batch != nil {
+		w.run(batch, slab)
+	}
 	e.unstored.Wait()
 }
 
@@ -136,14 +140,19 @@ func (w *writeback) wait() {
 	}
 }
 
+// nextBatch returns nil unless one is due, and can start.
+func (w *writeback) nextBatch() (batch []*block, slab []byte) {
+	starving := w.waiting > 0 && len(w.slabs) == batchesInFlight
+	if len(w.slabs) == 0 || len(w.queue) == 0 || len(w.queue) < w.batchBlocks && w.queue[0].epoch.number > w.needed && !starving {
+		return nil, nil
+	}
+	batch, slab = slices.Clone(w.queue[:min(len(w.queue), w.batchBlocks)]), w.slabs[len(w.slabs)-1]
+	w.queue, w.slabs = slices.Delete(w.queue, 0, len(batch)), w.slabs[:len(w.slabs)-1]
+	return batch, slab
+}
+
 func (w *writeback) dispatch() {
-	for len(w.slabs) > 0 && len(w.queue) > 0 {
-		starving := w.waiting > 0 && len(w.slabs) == batchesInFlight
-		if len(w.queue) < w.batchBlocks && w.queue[0].epoch.number > w.needed && !starving {
-			return
-		}
-		batch, slab := slices.Clone(w.queue[:min(len(w.queue), w.batchBlocks)]), w.slabs[len(w.slabs)-1]
-		w.queue, w.slabs = slices.Delete(w.queue, 0, len(batch)), w.slabs[:len(w.slabs)-1]
+	for batch, slab := w.nextBatch(); batch != nil; batch, slab = w.nextBatch() {
 		go w.run(batch, slab)
 	}
 }

@@ -40,6 +40,9 @@ type Engine struct {
 	open func() (Device, error) // nil if the GPU is never to be used
 	log  *slog.Logger
 	now  func() time.Time
+	// yields is whether a busy GPU's batches may go to the CPU.
+	yields bool
+	pace   pace
 
 	onCPU, onGPU work
 	fallbacks    atomic.Int64
@@ -65,11 +68,12 @@ type work struct {
 }
 
 // CPUOnly returns an Engine that leaves the GPU alone.
-func CPUOnly() *Engine { return &Engine{} }
+func CPUOnly() *Engine { return &Engine{now: time.Now} }
 
 // Start opens the device. If that fails it returns the error, and an Engine that works on the CPU.
-func Start(open func() (Device, error), log *slog.Logger) (*Engine, error) {
-	e := &Engine{open: open, log: log, now: time.Now, pause: firstPause}
+// If it yields, the CPU also takes over while it is the quicker.
+func Start(open func() (Device, error), yields bool, log *slog.Logger) (*Engine, error) {
+	e := &Engine{open: open, yields: yields, log: log, now: time.Now, pause: firstPause}
 	return e, e.connect()
 }
 
@@ -94,15 +98,18 @@ func (e *Engine) backOff() {
 	e.retryAt, e.pause = e.now().Add(e.pause), min(2*e.pause, longestPause)
 }
 
-// acquire returns the device for a batch that is worth it, and nil otherwise. It never waits for the driver.
-func (e *Engine) acquire(blocks []codec.Block, needsWork func(*codec.Block) bool) *session {
-	size := 0
+func sizeOf(blocks []codec.Block, needsWork func(*codec.Block) bool) (size int) {
 	for i := range blocks {
 		if needsWork(&blocks[i]) {
 			size += len(blocks[i].Plain)
 		}
 	}
-	if e.open == nil || size < smallestGPUBatch {
+	return size
+}
+
+// acquire returns the device for a batch that is worth it, and nil otherwise. It never waits for the driver.
+func (e *Engine) acquire(t task, size int) *session {
+	if e.open == nil || size < smallestGPUBatch || e.yields && e.pace.choose(t, size, e.now()) == cpuSide {
 		return nil
 	}
 	e.mu.Lock()
@@ -161,10 +168,11 @@ func (e *Engine) disconnect(s *session) {
 
 // Compress implements codec.Engine.
 func (e *Engine) Compress(blocks []codec.Block, setting codec.Setting) error {
-	if s := e.acquire(blocks, func(*codec.Block) bool { return setting.Codec != codec.None }); s != nil {
+	size := sizeOf(blocks, func(*codec.Block) bool { return setting.Codec != codec.None })
+	if s := e.acquire(setting, size); s != nil {
 		// The device works on a copy of the list: if it fails, a block's Stored may be its Plain.
 		attempt := slices.Clone(blocks)
-		err := s.device.Compress(attempt, setting)
+		err := e.pace.time(gpuSide, setting, size, e.now, func() error { return s.device.Compress(attempt, setting) })
 		if s.users.Done(); err == nil {
 			e.onGPU.compressed.Add(int64(copy(blocks, attempt)))
 			return nil
@@ -172,13 +180,14 @@ func (e *Engine) Compress(blocks []codec.Block, setting codec.Setting) error {
 		e.giveUp(s, err)
 	}
 	e.onCPU.compressed.Add(int64(len(blocks)))
-	return codec.CPU{}.Compress(blocks, setting)
+	return e.pace.time(cpuSide, setting, size, e.now, func() error { return codec.CPU{}.Compress(blocks, setting) })
 }
 
 // Decompress implements codec.Engine. A block is damaged only if the CPU says so.
 func (e *Engine) Decompress(blocks []codec.Block) error {
-	if s := e.acquire(blocks, func(b *codec.Block) bool { return b.Codec != codec.None }); s != nil {
-		err := s.device.Decompress(blocks)
+	size := sizeOf(blocks, func(b *codec.Block) bool { return b.Codec != codec.None })
+	if s := e.acquire(task{}, size); s != nil {
+		err := e.pace.time(gpuSide, task{}, size, e.now, func() error { return s.device.Decompress(blocks) })
 		if s.users.Done(); err == nil {
 			err = confirmDamage(blocks)
 		}
@@ -189,7 +198,7 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 		e.giveUp(s, err)
 	}
 	e.onCPU.decompressed.Add(int64(len(blocks)))
-	return codec.CPU{}.Decompress(blocks)
+	return e.pace.time(cpuSide, task{}, size, e.now, func() error { return codec.CPU{}.Decompress(blocks) })
 }
 
 func confirmDamage(blocks []codec.Block) error {

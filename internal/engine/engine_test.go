@@ -62,7 +62,7 @@ func roundTrip(t *testing.T, e *Engine, count int) {
 }
 
 func startWith(t *testing.T, device failingDevice) *Engine {
-	e, err := Start(func() (Device, error) { return device, nil }, slog.New(slog.DiscardHandler))
+	e, err := Start(func() (Device, error) { return device, nil }, true, slog.New(slog.DiscardHandler))
 	require.NoError(t, err)
 	return e
 }
@@ -120,7 +120,7 @@ func TestFullGPUIsTriedAgainLater(t *testing.T) {
 			return nil, errors.New("out of memory")
 		}
 		return failingDevice{afterCompress: sound, afterDecompress: sound}, nil
-	}, slog.New(slog.DiscardHandler))
+	}, true, slog.New(slog.DiscardHandler))
 	require.ErrorContains(t, err, "out of memory")
 	roundTrip(t, e, largeBatch)
 	require.EqualValues(t, 1, opens.Load())
@@ -136,7 +136,7 @@ func TestIdleGPUIsGivenBackAndTakenAgain(t *testing.T) {
 	e, err := Start(func() (Device, error) {
 		opens.Add(1)
 		return failingDevice{afterCompress: sound, afterDecompress: sound}, nil
-	}, slog.New(slog.DiscardHandler))
+	}, true, slog.New(slog.DiscardHandler))
 	require.NoError(t, err)
 	e.mu.Lock()
 	e.current.idle.Reset(0)

@@ -186,6 +186,16 @@ func (f *file) ReadAt(data []byte, offset int64) (int, error) {
 	return bytes.NewReader(f.current).ReadAt(data, offset)
 }
 
+func (f *file) ReadPieces(pieces [][]byte, offset int64) error {
+	for _, piece := range pieces {
+		if _, err := f.ReadAt(piece, offset); err != nil {
+			return err
+		}
+		offset += int64(len(piece))
+	}
+	return nil
+}
+
 func (f *file) WriteAt(pieces [][]byte, offset int64) error {
 	return f.disk.do(Write, f.name, func() (err error) {
 		w := write{int(offset), slices.Concat(pieces...)}

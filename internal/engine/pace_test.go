@@ -1,0 +1,31 @@
+package engine
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// The clock is the test's own, so nothing here depends on the machine's speed.
+func TestBusyGPUYieldsToAQuickerCPU(t *testing.T) {
+	var p pace
+	clock := time.Unix(1, 0)
+	batches := func(count int, gpuSpeed, cpuSpeed float64) (on [2]int) {
+		const size = 32 << 20
+		for range count {
+			side := p.choose(task{}, size, clock)
+			on[side]++
+			require.NoError(t, p.time(side, task{}, size, func() time.Time { return clock }, func() error {
+				clock = clock.Add(time.Duration(size / [2]float64{gpuSpeed, cpuSpeed}[side] * 1e9))
+				return nil
+			}))
+		}
+		return on
+	}
+	require.Equal(t, [2]int{200, 0}, batches(200, 5e9, 8e9), "a free GPU is used even where the CPU is quicker")
+	require.Greater(t, batches(200, 0.2e9, 1e9)[cpuSide], 185)
+	require.Greater(t, batches(200, 0.4e9, 0.1e9)[gpuSide], 185)
+	batches(20, 0.1e9, 1e9)
+	require.Greater(t, batches(200, 5e9, 1e9)[gpuSide], 130, "it is taken again once it is free")
+}

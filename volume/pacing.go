@@ -1,0 +1,51 @@
+package volume
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// A commit takes all of its epoch, so a small fsync waits for whatever a bulk writer has put there. While small
+// fsyncs keep coming, bulk writers are therefore held to epochs that commit quickly.
+
+const (
+	smallSync   = 1 << 20
+	pacingLasts = time.Second
+	// An fsync may have to wait for the commit before its own.
+	quickCommit = 20 * time.Millisecond
+
+	leastAllowance, mostAllowance = 2 << 20, 64 << 20
+)
+
+type pacing struct {
+	until     atomic.Pointer[time.Time]
+	allowance atomic.Int64 // bytes in an epoch, beyond the least
+}
+
+// Sync is the volume's Sync.
+func (f *File) Sync() error {
+	if f.unsynced.Swap(0) < smallSync {
+		f.volume.pacing.until.Store(new(time.Now().Add(pacingLasts)))
+	}
+	return f.volume.Sync()
+}
+
+// pace follows a write. It holds no lock.
+func (e *epoch) pace(bytes int) {
+	v := e.volume
+	written, until := e.written.Add(int64(bytes)), v.pacing.until.Load()
+	if until == nil || written <= leastAllowance+v.pacing.allowance.Load() || time.Now().After(*until) {
+		return
+	}
+	e.schedule(true)
+	// A failure is kept for those who ask.
+	_ = v.syncThrough(e.number - 1)
+}
+
+// learn sets the allowance by how long an epoch's commit took.
+func (p *pacing) learn(e *epoch, took time.Duration) {
+	if written := e.written.Load(); written >= leastAllowance {
+		quick := float64(written) * quickCommit.Seconds() / max(took.Seconds(), 1e-6)
+		p.allowance.Store(min(max(int64(quick), leastAllowance), mostAllowance) - leastAllowance)
+	}
+}
