@@ -29,7 +29,7 @@ func (CPU) Decompress(blocks []Block) error {
 	if err := CheckSizes(blocks); err != nil {
 		return err
 	}
-	onAllCores(blocks, func(b *Block) { b.Err = decompress(b) })
+	onAllCores(blocks, func(b *Block) { b.Err, b.Unchecked = decompress(b), false })
 	return nil
 }
 

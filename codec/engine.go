@@ -12,6 +12,9 @@ type Block struct {
 	Stored    []byte
 	StoredSum uint32 // Checksum(Stored)
 
+	// Unchecked lets Decompress leave PlainSum to the caller, and stays set if it has. Bytes that come from a device
+	// are in no core's cache, so they are best summed just before they are used.
+	Unchecked bool
 	// Err is Decompress's verdict on this block.
 	Err error
 }
@@ -24,6 +27,9 @@ type Engine interface {
 
 	// Decompress fills each block's Plain, which has the right length already, and checks both checksums.
 	// Damage is reported in the block's Err; the returned error means that the engine itself failed.
+	//
+	// If a device that has failed may yet write to a block's Plain, the block gets new memory there. The caller must
+	// then never use the old again.
 	Decompress(blocks []Block) error
 }
 

@@ -1,11 +1,14 @@
 package gpu
 
 import (
+	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/internal/parallel"
 )
 
 // Compress implements codec.Engine. After an error from the GPU, the blocks' plain bytes are unchanged and
@@ -36,11 +39,13 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 		at += launch.Align(len(b.Plain))
 	}
 	blocks, jobs = blocks[:len(pieces)], jobs[:len(pieces)]
-	plan := planUpload(pieces, l.engine.options.Pinned, l.staging)
+	transfers := plan(pieces, l.engine.options.Pinned, l.staging)
+	eachStaged(transfers, func(piece, place []byte) { copy(place, piece) })
 
+	var packed int
 	err := l.run(func() {
-		for _, t := range plan {
-			l.copyUp(l.batch.Plain+cuda.Pointer(t.at), t.from)
+		for _, t := range transfers {
+			l.copyUp(l.batch.Plain+cuda.Pointer(t.at), t.host)
 		}
 		l.compute(len(jobs), func(batch launch.Batch) {
 			encode, decode, fromSpare := batch, batch, batch
@@ -56,7 +61,6 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 		if l.wait(); l.err != nil {
 			return
 		}
-		var packed int
 		packed, l.err = checkPacked(jobs, pieces)
 		l.copyDown(l.staging[:packed], l.batch.Stored)
 		l.wait()
@@ -65,17 +69,21 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 		return 0, err
 	}
 
-	for i := range blocks {
+	var changed atomic.Bool
+	parallel.For(len(blocks), grain(len(blocks), packed), func(i int) {
 		b, job := &blocks[i], &jobs[i]
 		if job.Status == launch.NotSmaller {
 			b.KeepPlain()
-			continue
+			return
 		}
 		b.Codec, b.Filter, b.StoredSum = setting.Codec, job.Filter, job.StoredSum^uint32(job.Filter)
 		b.Stored = append(b.Room(), l.staging[job.StoredAt:][:job.StoredLength]...)
 		if codec.Checksum(b.Stored) != b.StoredSum {
-			return 0, fmt.Errorf("the GPU returned wrong bytes: block %d changed on its way to the host", i)
+			changed.Store(true)
 		}
+	})
+	if changed.Load() {
+		return 0, errors.New("the GPU returned wrong bytes: a batch changed on its way to the host")
 	}
 	return len(blocks), nil
 }

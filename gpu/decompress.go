@@ -2,8 +2,11 @@ package gpu
 
 import (
 	"context"
+	"slices"
+	"sync/atomic"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/launch"
 	"github.com/gpufs/gpufs/internal/parallel"
 )
@@ -42,39 +45,48 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 		case <-e.alive.Done():
 		}
 	}
-	e.decodes.leave(call)
-	return context.Cause(e.alive)
+	if e.decodes.leave(call); e.alive.Err() != nil {
+		return context.Cause(e.alive)
+	}
+
+	// This is left until the lanes are free again.
+	encoded = slices.DeleteFunc(encoded, func(b *codec.Block) bool { return b.Unchecked || b.Err != nil })
+	parallel.For(len(encoded), 2*grain(1, codec.MaxBlockSize), func(i int) {
+		if b := encoded[i]; codec.Checksum(b.Plain) != b.PlainSum {
+			b.Err = codec.ErrPlainSum
+		}
+	})
+	return nil
 }
 
-// Copying this many bytes is worth waking another core.
-const bytesPerCore = 2 << 20
-
-// decompress takes blocks that fit the lane.
+// decompress takes blocks that fit the lane. It checks all but their plain bytes.
 func (l *lane) decompress(blocks []*codec.Block) error {
 	if len(blocks) == 0 {
 		return nil
 	}
 	jobs, program := launch.JobsIn(l.table), l.engine.program
 	kernels, filtered := map[*launch.Kernel]bool{}, false
-	// The table comes back from the device, so it cannot be trusted to say where the blocks are.
-	plainAt, plainSize, storedSize := make([]int, len(blocks)), 0, 0
+	pieces, plainSize, storedSize := make([][]byte, len(blocks)), 0, 0
 	for i, b := range blocks {
 		jobs[i] = launch.Job{
 			PlainAt: uint32(plainSize), PlainLength: uint32(len(b.Plain)),
 			StoredAt: uint32(storedSize), StoredLength: uint32(len(b.Stored)), Codec: b.Codec, Filter: b.Filter,
 		}
 		kernels[program.Decode[b.Codec]], filtered = true, filtered || b.Filter != codec.NoFilter
-		plainAt[i], plainSize, storedSize = plainSize, plainSize+launch.Align(len(b.Plain)), storedSize+launch.Align(len(b.Stored))
+		pieces[i], plainSize, storedSize = b.Plain, plainSize+launch.Align(len(b.Plain)), storedSize+launch.Align(len(b.Stored))
 	}
-	grain := func(size int) int { return max(len(blocks)*bytesPerCore/max(size, 1), 1) }
-	parallel.For(len(blocks), grain(storedSize), func(i int) {
+	parallel.For(len(blocks), grain(len(blocks), storedSize), func(i int) {
 		b := blocks[i]
 		copy(l.staging[jobs[i].StoredAt:], b.Stored)
 		if b.Err = nil; codec.Checksum(b.Stored) != b.StoredSum {
 			b.Err, jobs[i].Status = codec.ErrStoredSum, launch.Damaged
 		}
 	})
+	transfers := plan(pieces, l.engine.options.Pinned, l.staging)
 
+	// The device is told of the callers' memory only once its kernels have ended well, and only while they still wait.
+	// Whichever side sets this first decides.
+	var decided atomic.Bool
 	err := l.run(func() {
 		l.copyUp(l.batch.Stored, l.staging[:storedSize])
 		l.compute(len(blocks), func(batch launch.Batch) {
@@ -85,22 +97,35 @@ func (l *lane) decompress(blocks []*codec.Block) error {
 				l.start(program.Join, batch)
 			}
 		})
-		l.copyDown(l.staging[:plainSize], l.batch.Plain)
+		if l.wait(); l.err != nil || decided.Swap(true) {
+			return
+		}
+		for _, t := range transfers {
+			l.copyDown(t.host, l.batch.Plain+cuda.Pointer(t.at))
+		}
 		l.wait()
 	})
 	if err != nil {
+		if decided.Swap(true) {
+			abandon(blocks, l.engine.options.Pinned)
+		}
 		return err
 	}
 
-	parallel.For(len(blocks), grain(plainSize), func(i int) {
-		b := blocks[i]
-		switch copy(b.Plain, l.staging[plainAt[i]:]); {
-		case b.Err != nil:
-		case jobs[i].Status != launch.Done:
+	eachStaged(transfers, func(piece, place []byte) { copy(piece, place) })
+	for i, b := range blocks {
+		if b.Err == nil && jobs[i].Status != launch.Done {
 			b.Err = codec.ErrStream
-		case codec.Checksum(b.Plain) != b.PlainSum:
-			b.Err = codec.ErrPlainSum
 		}
-	})
+	}
 	return nil
+}
+
+// abandon leaves the blocks' pinned memory to a device that may yet write to it.
+func abandon(blocks []*codec.Block, pinned []byte) {
+	for _, b := range blocks {
+		if _, run := pinnedRun([][]byte{b.Plain}, pinned); len(run) > 0 {
+			b.Plain = make([]byte, len(b.Plain))
+		}
+	}
 }

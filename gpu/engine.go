@@ -9,8 +9,8 @@
 // Nothing that the GPU returns is trusted. Compressed blocks are decoded and compared on the device, sizes are
 // checked against their bounds, and checksums cover both trips over the bus.
 //
-// A CUDA call cannot be cancelled, and a fault poisons its context. So the device only ever writes to the
-// lanes' own host buffers, a call gives up after a deadline, and an Engine that failed once stays failed.
+// A CUDA call cannot be cancelled, and a fault poisons its context. So a call gives up after a deadline, memory
+// that the device may then still write to is never used again, and an Engine that failed once stays failed.
 package gpu
 
 import (
@@ -48,7 +48,7 @@ type Options struct {
 	// Timeout is how long the GPU may take over one lane's work before it counts as hung: 10 seconds if zero.
 	Timeout time.Duration
 	// Pinned is memory outside Go's heap that the Engine pins until it is closed. Plain blocks that lie side by
-	// side in it go to the GPU with no copy on the host. It may be nil.
+	// side in it go to and from the GPU with no copy on the host. It may be nil.
 	Pinned []byte
 }
 

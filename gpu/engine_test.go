@@ -3,6 +3,7 @@ package gpu
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -109,8 +110,9 @@ func TestSteadyStateMakesNothing(t *testing.T) {
 		require.Greater(t, after.BuffersReused, before.BuffersReused)
 		require.Greater(t, after.EventsReused, before.EventsReused)
 		require.Greater(t, after.KernelTime, before.KernelTime)
-		require.Equal(t, before.Batches+16, after.Batches)
-		require.Equal(t, before.TransfersFromDevice+2*16, after.TransfersFromDevice, "the job table and one packed copy")
+		batches := after.Batches - before.Batches
+		require.True(t, batches > 8 && batches <= 16, "eight to compress, and up to eight to decode, are not %d", batches)
+		require.Equal(t, before.TransfersFromDevice+2*batches, after.TransfersFromDevice, "the job table and one packed copy")
 	})
 }
 
@@ -127,7 +129,7 @@ func TestBatchLargerThanALane(t *testing.T) {
 	})
 }
 
-func TestPinnedBlocksGoUpFromWhereTheyLie(t *testing.T) {
+func TestPinnedBlocksMoveWithoutStaging(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
 		const size = codec.MaxBlockSize
 		pinned, err := hostmem.Map(8 * size)
@@ -141,11 +143,22 @@ func TestPinnedBlocksGoUpFromWhereTheyLie(t *testing.T) {
 			slot(7, size),
 		}
 
-		plan := planUpload(inputs, pinned, make([]byte, len(pinned)))
-		require.Len(t, plan, 3)
-		require.Same(t, &pinned[2*size], &plan[1].from[0])
-		require.Len(t, plan[1].from, 4*size+1003)
-		require.NoError(t, roundTrip(start(t, opener, Options{Pinned: pinned}), inputs...))
+		transfers := plan(inputs, pinned, make([]byte, len(pinned)))
+		require.Len(t, transfers, 3)
+		require.Same(t, &pinned[2*size], &transfers[1].host[0])
+		require.Len(t, transfers[1].host, 4*size+1003)
+		e := start(t, opener, Options{Pinned: pinned})
+		require.NoError(t, roundTrip(e, inputs...))
+
+		want, blocks := bytes.Clone(pinned), plainBlocks(inputs...)
+		require.NoError(t, e.Compress(blocks, codec.Default()))
+		for _, b := range blocks {
+			if b.Codec != codec.None {
+				clear(b.Plain)
+			}
+		}
+		require.NoError(t, e.Decompress(blocks))
+		require.True(t, bytes.Equal(want, pinned))
 	})
 }
 
@@ -232,6 +245,30 @@ func TestFaultsNeverPassAsResults(t *testing.T) {
 		require.NoError(t, e.Decompress(blocks))
 		require.ErrorIs(t, blocks[0].Err, codec.ErrDamaged)
 	})
+}
+
+func TestMemoryThatAHungDeviceMayWriteToIsGivenUp(t *testing.T) {
+	for hangsIn, givenUp := range map[int]bool{1: false, 2: true} {
+		e, device := startFaulty(t)
+		memory := sample.Text.Make(1, 2*codec.MaxBlockSize)
+		blocks := plainBlocks(slices.Collect(slices.Chunk(memory, codec.MaxBlockSize))...)
+		require.NoError(t, codec.CPU{}.Compress(blocks, codec.Setting{Codec: codec.LZ4, Level: 1}))
+		clear(memory)
+		release, waits := make(chan error), 0
+		device.wait = func() error {
+			if waits++; waits == hangsIn {
+				return <-release
+			}
+			return nil
+		}
+		e.options.Pinned, e.options.Timeout = memory, 2*time.Second
+		require.ErrorContains(t, e.Decompress(blocks), "did not answer")
+		close(release)
+		require.Eventually(t, func() bool { return e.inDriver.Load() == 0 }, time.Minute, time.Millisecond)
+		require.Equal(t, givenUp, &blocks[0].Plain[0] != &memory[0])
+		require.Equal(t, givenUp, slices.Max(memory) > 0)
+		e.options.Timeout = time.Minute
+	}
 }
 
 func TestHungDeviceBlocksNobody(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"hash/crc32"
 	"os"
 	"runtime/debug"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -21,6 +22,30 @@ import (
 type tree struct {
 	db           *bbolt.DB
 	pagesChecked bool // by the one writer
+	// ceilings has for each table a key that none of its records is above, once that is known. New files and blocks have
+	// the highest keys, so looking for what they do not have yet needs no transaction.
+	ceilings [256]atomic.Pointer[key]
+}
+
+// isAboveAll reports whether a range starts after the last record of its table, and ends within the table.
+func (t *tree) isAboveAll(from, to key) bool {
+	ceiling := t.ceilings[from[0]].Load()
+	return ceiling != nil && from > *ceiling && to[0] == from[0]
+}
+
+// raiseCeilings comes before the changes, which are sorted, can be seen.
+func (t *tree) raiseCeilings(bucket *bbolt.Bucket, changes []change) error {
+	for i, c := range changes {
+		if c.key == lastKey || i+1 < len(changes) && changes[i+1].key[0] == c.key[0] {
+			continue
+		}
+		after, err := seek(bucket.Cursor(), c.key[:1].end())
+		if err != nil {
+			return err
+		}
+		t.ceilings[c.key[0]].Store(new(max(after.previous, c.key)))
+	}
+	return nil
 }
 
 // Eight bytes keep the bucket's header aligned, so bbolt reads it in place and does not copy it for each lookup.
@@ -172,6 +197,9 @@ func readRange(tx *bbolt.Tx, from, to key, limit int) (found []change, err error
 }
 
 func (t *tree) read(from, to key, limit int) (found []change, err error) {
+	if t.isAboveAll(from, to) {
+		return nil, nil
+	}
 	err = t.db.View(func(tx *bbolt.Tx) error {
 		found, err = readRange(tx, from, to, limit)
 		return err
@@ -190,6 +218,9 @@ func (t *tree) write(changes []change) error {
 			return err
 		}
 		bucket := tx.Bucket(bucketName)
+		if err := t.raiseCeilings(bucket, changes); err != nil {
+			return err
+		}
 		// Most new keys come at the end of their range.
 		bucket.FillPercent = 0.9
 		for len(changes) > 0 {

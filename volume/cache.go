@@ -2,11 +2,11 @@ package volume
 
 import (
 	"container/list"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/index"
 )
 
 // cache holds decoded blocks by their place. What is at a place never changes, so nothing is ever invalidated.
@@ -20,13 +20,16 @@ type cache struct {
 
 	mu      sync.Mutex // guards all below, and each entry's users and element
 	entries map[blockstore.Place]*entry
-	unused  list.List // of *entry; the front is reused first
-	fresh   []byte    // buffers that were never used
-	block   int
+	// An entry without users is in this list, of which the front is given up first; or else it is spent, and its
+	// buffer counts as free. It can be found until that is taken.
+	unused  list.List
+	buffers slots
+	owners  []*entry // of each buffer
 }
 
 type entry struct {
 	place   blockstore.Place
+	slot    int // noSlot if its memory is not the cache's
 	users   int
 	element *list.Element
 
@@ -34,54 +37,83 @@ type entry struct {
 	data  []byte
 	err   error
 	ready chan struct{}
-	// spent entries are reused before the cache grows, while their memory is still near the CPU.
+	// unchecked data has yet to be compared with its checksum.
+	unchecked atomic.Bool
+	// spent entries were read to their end, and are unlikely to be wanted again.
 	spent bool
 }
 
-func newEntry(data []byte) *entry { return &entry{data: data, ready: make(chan struct{})} }
+const noSlot = -1
+
+func newEntry(data []byte) *entry {
+	return &entry{slot: noSlot, data: data, ready: make(chan struct{})}
+}
 
 func newCache(m *Memory, blockSize int) *cache {
 	return &cache{
-		size: len(m.cache), fresh: m.cache, block: blockSize,
+		size: len(m.cache), buffers: newSlots(m.cache, blockSize), owners: make([]*entry, len(m.cache)/blockSize),
 		entries: map[blockstore.Place]*entry{}, fetchers: make(chan struct{}, mostFetchers),
 	}
 }
 
-// acquire returns the entry for a place, and whether it is new and must be filled. It returns nil if the cache is
-// all in use.
-func (c *cache) acquire(place blockstore.Place, size int) (e *entry, isNew bool) {
+// acquire returns the entry of each block, or nil if the cache is all in use. The caller must fill those that are
+// new, and release all.
+func (c *cache) acquire(blocks []index.Block) (entries []*entry, missing []load) {
+	entries = make([]*entry, len(blocks))
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if e = c.entries[place]; e != nil {
-		if e.users++; e.element != nil {
-			c.unused.Remove(e.element)
-			e.element, e.spent = nil, false
-		}
-		return e, false
+	// Those that are there come first, lest their buffers be taken for the others.
+	for i, b := range blocks {
+		entries[i] = c.use(placeOf(b))
 	}
-	var buffer []byte
-	switch oldest := c.oldest(); {
-	case oldest != nil && (oldest.spent || len(c.fresh) == 0):
-		c.unused.Remove(oldest.element)
-		if buffer = oldest.data; c.entries[oldest.place] == oldest {
-			delete(c.entries, oldest.place)
+	for i, b := range blocks {
+		if entries[i] == nil {
+			entries[i] = c.use(placeOf(b))
 		}
-	case len(c.fresh) > 0:
-		buffer, c.fresh = slices.Clip(c.fresh[:c.block]), c.fresh[c.block:]
-	default:
-		return nil, false
+		if entries[i] == nil {
+			if entries[i] = c.add(b); entries[i] != nil {
+				missing = append(missing, load{b, entries[i]})
+			}
+		}
 	}
-	e = newEntry(buffer[:size])
-	e.place, e.users, c.entries[place] = place, 1, e
-	return e, true
+	return entries, missing
 }
 
-func (c *cache) oldest() *entry {
-	if front := c.unused.Front(); front != nil {
-		e, _ := front.Value.(*entry)
-		return e
+func (c *cache) use(place blockstore.Place) *entry {
+	e := c.entries[place]
+	switch {
+	case e == nil:
+		return nil
+	case e.element != nil:
+		c.unused.Remove(e.element)
+	case e.users == 0:
+		c.buffers.takeBack(e.slot)
 	}
-	return nil
+	e.users, e.element, e.spent = e.users+1, nil, e.spent && e.users > 0
+	return e
+}
+
+func (c *cache) add(b index.Block) *entry {
+	if oldest := c.unused.Front(); c.buffers.freeCount == 0 && oldest != nil {
+		e, _ := c.unused.Remove(oldest).(*entry)
+		e.element = nil
+		c.buffers.put(e.slot)
+	}
+	if c.buffers.freeCount == 0 || int(b.PlainSize) > c.buffers.size {
+		return nil
+	}
+	slot := c.buffers.take()
+	c.forget(c.owners[slot])
+	e := newEntry(c.buffers.buffer(slot)[:b.PlainSize])
+	e.place, e.slot, e.users = placeOf(b), slot, 1
+	c.entries[e.place], c.owners[slot] = e, e
+	return e
+}
+
+func (c *cache) forget(e *entry) {
+	if e != nil && c.entries[e.place] == e {
+		delete(c.entries, e.place)
+	}
 }
 
 // release ends a use of entries that are ready.
@@ -93,18 +125,29 @@ func (c *cache) release(entries []*entry) {
 	}
 }
 
-// A spent entry was read to its end, and is unlikely to be wanted again.
+// discard is release for an entry that nobody else should find.
+func (c *cache) discard(e *entry) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.forget(e)
+	c.releaseLocked(e, true)
+}
+
 func (c *cache) releaseLocked(e *entry, spent bool) {
-	if e.err != nil && c.entries[e.place] == e {
-		delete(c.entries, e.place)
-	}
-	e.spent = e.spent || spent || e.err != nil
-	if e.users--; e.users > 0 {
+	if e.slot == noSlot {
 		return
 	}
-	if e.spent {
-		e.element = c.unused.PushFront(e)
-	} else {
+	// An engine that has moved the data elsewhere keeps the buffer for good.
+	lost := c.buffers.numberOf(e.data) != e.slot
+	if e.err != nil || lost {
+		c.forget(e)
+	}
+	e.users, e.spent = e.users-1, e.spent || spent || e.err != nil
+	switch {
+	case e.users > 0 || lost:
+	case e.spent:
+		c.buffers.put(e.slot)
+	default:
 		e.element = c.unused.PushBack(e)
 	}
 }

@@ -110,7 +110,7 @@ func (v *Volume) checkBlocks(reader index.Reader, total int64, progress Progress
 	var loads []load
 	var used, done int64
 	checkBatch := func() error {
-		v.load(loads)
+		v.load(loads, checkNow)
 		for i, l := range loads {
 			err := l.entry.err
 			if errors.Is(err, fs.ErrNotExist) {
@@ -144,7 +144,7 @@ func (v *Volume) recheck(id index.BlockID) error {
 			return err
 		}
 		e := newEntry(make([]byte, b.PlainSize))
-		v.load([]load{{b, e}})
+		v.load([]load{{b, e}}, checkNow)
 		return e.err
 	})
 }

@@ -9,11 +9,12 @@ import (
 
 // File is an open regular file. It is safe for concurrent use, and keeps a file without names alive.
 type File struct {
-	volume    *Volume
-	node      *node
-	readAhead readAhead
-	wrote     atomic.Bool
-	unsynced  atomic.Int64 // bytes written since its last Sync
+	volume     *Volume
+	node       *node
+	readAhead  readAhead
+	wrote      atomic.Bool
+	unsynced   atomic.Int64 // bytes written since its last Sync
+	smallSyncs atomic.Int64
 }
 
 // OpenFile opens a regular file.
@@ -30,20 +31,11 @@ func (v *Volume) OpenFile(ino Ino) (*File, error) {
 	return &File{volume: v, node: n}, nil
 }
 
-// Close seals the file's last block, which is unlikely to grow now, so that it can join a batch.
+// Close ends the use of the file.
 func (f *File) Close() {
 	v, n := f.volume, f.node
-	f.readAhead.close(v.cache)
-	if f.wrote.Load() {
-		// It fails only on a volume that stores nothing any more.
-		_ = v.change(0, func(*epoch) error {
-			n.mu.Lock()
-			defer n.mu.Unlock()
-			if b := n.openBlock((n.inode.Size - 1) / v.blockSize); b != nil {
-				v.writeback.seal(b)
-			}
-			return nil
-		})
+	if f.readAhead.close(v.cache); f.wrote.Load() {
+		f.finishTail()
 	}
 	v.nodes.unpin(n)
 	v.Forget(n.ino, 1)

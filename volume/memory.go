@@ -15,12 +15,14 @@ const (
 const (
 	// Every launch interrupts the GPU's other users, so batches are few and large.
 	largestBatch = 32 << 20
+	// So many side by side take a sixth less of the GPU's time than one after another.
+	burst = 3
 	// Enough for some to be appended while others are compressed.
 	batchesInFlight = 7
 )
 
-// Memory is a volume's buffers. Three eighths of the budget hold written blocks, a quarter is the read cache, and
-// a little less holds batches on their way to the disk. The rest is left for read-ahead, metadata and the engine.
+// Memory is a volume's buffers. Of 32 parts of the budget, ten hold written blocks, twelve are the read cache, and
+// up to seven hold batches on their way to the disk. The rest is left for read-ahead and metadata.
 type Memory struct {
 	budget, batch        int
 	all                  []byte
@@ -32,19 +34,19 @@ func NewMemory(budget int) (*Memory, error) {
 	if budget < MinMemory {
 		return nil, fmt.Errorf("%d bytes of memory are too few; allow %dM or more", budget, MinMemory>>20)
 	}
-	const unit = 256 << 10
-	eighth := budget / 8 / unit * unit
-	m := &Memory{budget: budget, batch: min(eighth/4, largestBatch)}
+	const unit = 64 << 10
+	part := budget / 32 / unit * unit
+	m := &Memory{budget: budget, batch: min(part, largestBatch)}
 	var err error
-	if m.all, err = hostmem.Map(5*eighth + batchesInFlight*m.batch); err != nil {
+	if m.all, err = hostmem.Map(22*part + batchesInFlight*m.batch); err != nil {
 		return nil, err
 	}
-	m.write, m.cache, m.stored = m.all[:3*eighth], m.all[3*eighth:5*eighth], m.all[5*eighth:]
+	m.write, m.cache, m.stored = m.all[:10*part], m.all[10*part:22*part], m.all[22*part:]
 	return m, nil
 }
 
-// WriteBuffers is the memory from which blocks are given to the engine, which may want to pin it.
-func (m *Memory) WriteBuffers() []byte { return m.write }
+// BlockBuffers is the memory of the plain blocks that the engine reads and fills, which it may want to pin.
+func (m *Memory) BlockBuffers() []byte { return m.all[:len(m.write)+len(m.cache)] }
 
 // Free unmaps the buffers, once the volume and the engine are closed.
 func (m *Memory) Free() { hostmem.Unmap(m.all) }

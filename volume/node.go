@@ -11,10 +11,11 @@ import (
 
 // node is an inode in memory.
 type node struct {
-	ino     Ino
-	records records
-	policy  atomic.Pointer[knownPolicy]
-	pins    int // guarded by its shard; a pinned node stays in the table
+	ino         Ino
+	records     records
+	policy      atomic.Pointer[knownPolicy]
+	syncedOften atomic.Bool // by a File that is open
+	pins        int         // guarded by its shard; a pinned node stays in the table
 
 	mu    sync.RWMutex // guards all below, and the blocks of its layers
 	inode index.Inode  // current, but for DataBytes and StoredBytes, which are those of the map

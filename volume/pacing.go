@@ -24,8 +24,11 @@ type pacing struct {
 
 // Sync is the volume's Sync.
 func (f *File) Sync() error {
-	if f.unsynced.Swap(0) < smallSync {
+	if written := f.unsynced.Swap(0); written < smallSync {
 		f.volume.pacing.until.Store(new(time.Now().Add(pacingLasts)))
+		if written > 0 && f.smallSyncs.Add(1) > 1 {
+			f.node.syncedOften.Store(true)
+		}
 	}
 	return f.volume.Sync()
 }

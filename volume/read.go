@@ -124,20 +124,27 @@ func placeOf(b index.Block) blockstore.Place {
 
 // fetch gives each want its entry. Unless it fails, the caller must release them.
 func (v *Volume) fetch(wants []wanted) (err error) {
-	var missing []load
+	stored := make([]index.Block, len(wants))
 	for i, want := range wants {
-		e, isNew := v.acquire(want.stored)
-		if e == nil {
-			e, isNew = newEntry(make([]byte, want.stored.PlainSize)), true
-		}
-		if wants[i].entry = e; isNew {
-			missing = append(missing, load{want.stored, e})
-		}
+		stored[i] = want.stored
 	}
-	v.load(missing)
-	for _, want := range wants {
+	entries, missing := v.cache.acquire(stored)
+	for i, e := range entries {
+		if e == nil {
+			e = newEntry(make([]byte, stored[i].PlainSize))
+			missing = append(missing, load{stored[i], e})
+		}
+		wants[i].entry = e
+	}
+	v.load(missing, checkNow)
+	for i, want := range wants {
 		<-want.entry.ready
-		err = cmp.Or(err, want.entry.err)
+		if e := want.entry; e.unchecked.Load() && codec.Checksum(e.data) != want.stored.PlainSum {
+			wants[i].entry = v.reload(want)
+		} else {
+			e.unchecked.Store(false)
+		}
+		err = cmp.Or(err, wants[i].entry.err)
 	}
 	if err != nil {
 		v.cache.releaseWanted(wants)
@@ -145,21 +152,29 @@ func (v *Volume) fetch(wants []wanted) (err error) {
 	return err
 }
 
+// distruster is an Engine that wants to hear when bytes that it left unchecked were wrong.
+type distruster interface {
+	Distrust()
+}
+
+// reload gives up an entry whose bytes are wrong, and returns one of its own.
+func (v *Volume) reload(want wanted) *entry {
+	v.cache.discard(want.entry)
+	e := newEntry(make([]byte, want.stored.PlainSize))
+	v.load([]load{{want.stored, e}}, checkNow)
+	if engine, listens := v.options.Engine.(distruster); listens && e.err == nil {
+		engine.Distrust()
+	}
+	return e
+}
+
 func (c *cache) releaseWanted(wants []wanted) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, want := range wants {
-		if e := want.entry; e.place != (blockstore.Place{}) {
-			c.releaseLocked(e, want.skip+want.length == len(e.data) && want.length > len(e.data)/4)
-		}
+		size := int(want.stored.PlainSize)
+		c.releaseLocked(want.entry, want.skip+want.length == size && want.length > size/4)
 	}
-}
-
-func (v *Volume) acquire(b index.Block) (*entry, bool) {
-	if int64(b.PlainSize) > v.blockSize {
-		return nil, false
-	}
-	return v.cache.acquire(placeOf(b), int(b.PlainSize))
 }
 
 // load is a stored block, and the entry that it is to fill.
@@ -170,8 +185,16 @@ type load struct {
 
 var payloadBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
+// checking says when decoded bytes are compared with their checksum.
+type checking bool
+
+const (
+	checkNow      checking = false
+	checkWhenUsed checking = true
+)
+
 // load reads and decodes blocks as one batch, and makes their entries ready.
-func (v *Volume) load(loads []load) {
+func (v *Volume) load(loads []load, when checking) {
 	if len(loads) == 0 {
 		return
 	}
@@ -191,14 +214,15 @@ func (v *Volume) load(loads []load) {
 		if errs[i] == nil {
 			jobs = append(jobs, codec.Block{
 				Codec: b.Codec, Filter: b.Filter, Stored: payloads[i], StoredSum: b.StoredSum,
-				Plain: loads[i].entry.data, PlainSum: b.PlainSum,
+				Plain: loads[i].entry.data, PlainSum: b.PlainSum, Unchecked: bool(when),
 			})
 		}
 	}
 	err := v.options.Engine.Decompress(jobs)
 	for i, l := range loads {
 		if errs[i] == nil {
-			errs[i], jobs = cmp.Or(err, jobs[0].Err), jobs[1:]
+			l.entry.unchecked.Store(jobs[0].Unchecked && jobs[0].Err == nil && err == nil)
+			l.entry.data, errs[i], jobs = jobs[0].Plain, cmp.Or(err, jobs[0].Err), jobs[1:]
 		}
 		if errs[i] != nil {
 			l.entry.err = fmt.Errorf("block at byte %d of segment %x: %w", l.stored.Offset, l.stored.Segment, errs[i])

@@ -1,11 +1,18 @@
 package volume
 
-import "sync"
+import (
+	"slices"
+	"sync"
+
+	"github.com/gpufs/gpufs/index"
+)
 
 const (
-	// A stream starts with the shortest window, and the window doubles with each step.
-	shortestWindow = 2 << 20
-	longestWindow  = 16 << 20
+	// A stream is decoded so far ahead of its reader. The lead doubles with each step, from the shortest.
+	shortestLead = 2 << 20
+	longestLead  = 48 << 20
+	// It is topped up in so many steps. Each should be large enough for the GPU.
+	stepsInLead = 4
 	// A reader counts as sequential once it has read this much in order.
 	sequentialRun = 128 << 10
 	// The kernel sends its own read-ahead in parallel, so requests come a little out of order.
@@ -20,7 +27,7 @@ type readAhead struct {
 	next      int64 // where the reader is expected
 	run       int64 // how much it has read in order
 	fetchedTo int64
-	window    int64 // zero unless it is streaming
+	lead      int64 // zero unless it is streaming
 }
 
 func (r *readAhead) observe(f *File, offset, length int64) {
@@ -35,27 +42,29 @@ func (r *readAhead) observe(f *File, offset, length int64) {
 	if r.run < sequentialRun {
 		return
 	}
-	if r.window == 0 {
+	if r.lead == 0 {
 		c.streams.Add(1)
-		r.window, r.fetchedTo = shortestWindow/2, offset
+		r.lead, r.fetchedTo = shortestLead, offset
 	}
 	size := f.node.current().Size
 	r.fetchedTo = max(r.fetchedTo, offset)
-	if r.fetchedTo >= size || r.fetchedTo-r.next > r.window {
+	blockSize := f.volume.blockSize
+	r.lead = max(min(r.lead, int64(c.size)*3/4/c.streams.Load()), blockSize)
+	step := min(max(r.lead/stepsInLead, shortestLead), r.lead)
+	if r.fetchedTo >= size || r.fetchedTo-r.next > r.lead-step {
 		return
 	}
-	// Each stream has up to two windows in the cache.
-	r.window = max(min(2*r.window, longestWindow, int64(c.size)/3/c.streams.Load()), f.volume.blockSize)
 	from := r.fetchedTo
-	r.fetchedTo += min(r.window, size-from)
-	f.prefetch(span{from / f.volume.blockSize, blocksIn(r.fetchedTo, f.volume.blockSize)})
+	r.fetchedTo += min(r.lead-(r.fetchedTo-r.next), longestLead/stepsInLead, size-from)
+	r.lead = min(2*r.lead, longestLead)
+	f.prefetch(span{from / blockSize, blocksIn(r.fetchedTo, blockSize)})
 }
 
 func (r *readAhead) stop(c *cache) {
-	if r.window > 0 {
+	if r.lead > 0 {
 		c.streams.Add(-1)
 	}
-	r.run, r.window = 0, 0
+	r.run, r.lead = 0, 0
 }
 
 func (r *readAhead) close(c *cache) {
@@ -67,31 +76,25 @@ func (r *readAhead) close(c *cache) {
 // prefetch enters blocks in the cache at once, so that readers wait for them, and fills them in the background.
 func (f *File) prefetch(s span) {
 	v, c := f.volume, f.volume.cache
-	var loads []load
-	var held []*entry
+	var stored []index.Block
 	f.node.mu.RLock()
 	// A reader that gets this far meets the error for itself.
 	_ = v.visit(f.node, s, func(block content) error {
-		if block.data != nil {
-			return nil
-		}
-		e, isNew := v.acquire(block.stored)
-		if isNew {
-			loads = append(loads, load{block.stored, e})
-		}
-		if e != nil {
-			held = append(held, e)
+		if block.data == nil {
+			stored = append(stored, block.stored)
 		}
 		return nil
 	})
 	f.node.mu.RUnlock()
+	held, loads := c.acquire(stored)
+	held = slices.DeleteFunc(held, func(e *entry) bool { return e == nil })
 	if len(held) == 0 {
 		return
 	}
 
 	c.fetching.Go(func() {
 		c.fetchers <- struct{}{}
-		v.load(loads)
+		v.load(loads, checkWhenUsed)
 		<-c.fetchers
 		for _, e := range held {
 			<-e.ready

@@ -61,6 +61,7 @@ type Volume struct {
 
 	nodes     nodeTable
 	lastIno   atomic.Uint64
+	writers   atomic.Int64 // that are copying now
 	writeback *writeback
 	cache     *cache
 	upkeep    upkeep

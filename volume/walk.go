@@ -137,7 +137,7 @@ func (v *Volume) decode(ids []index.BlockID, room []byte, unreadable *int64) (pl
 				loads, positions = append(loads, load{b, newEntry(room[int64(i)*v.blockSize:][:b.PlainSize])}), append(positions, i)
 			}
 		}
-		v.load(loads)
+		v.load(loads, checkNow)
 		var failed int64
 		for i, l := range loads {
 			if l.entry.err == nil {

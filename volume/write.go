@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/parallel"
 )
 
 // A longer write is done in pieces, so that it never needs more buffers than a small budget has.
@@ -72,15 +73,7 @@ func (v *Volume) write(n *node, data []byte, offset int64) error {
 	}()
 	return v.withBuffers(int(touched.end-touched.first), false, func(buffers *spares) error {
 		// Whole blocks are copied and summed before any lock is taken, so writers of one file run side by side.
-		var fresh []*block
-		for number := whole.first; number < whole.end; number++ {
-			b := &block{number: number}
-			if plain := data[number*v.blockSize-offset:][:v.blockSize]; !isZero(plain) {
-				b.data = append(buffers.take(), plain...)
-				b.stored.PlainSum, b.summed = codec.Checksum(b.data), true
-			}
-			fresh = append(fresh, b)
-		}
+		fresh := v.copyBlocks(whole, data[min(whole.first*v.blockSize-offset, int64(len(data))):], buffers)
 		err := v.change(recordClaim*(touched.end-touched.first), func(e *epoch) error {
 			n.mu.Lock()
 			defer n.mu.Unlock()
@@ -96,6 +89,31 @@ func (v *Volume) write(n *node, data []byte, offset int64) error {
 		}
 		return err
 	})
+}
+
+// copyBlocks makes the blocks of a span from their bytes. One of zeros gets no buffer.
+func (v *Volume) copyBlocks(s span, data []byte, buffers *spares) []*block {
+	blocks := make([]*block, max(s.end-s.first, 0))
+	plain := func(i int) []byte { return data[int64(i)*v.blockSize:][:v.blockSize] }
+	for i := range blocks {
+		if blocks[i] = (&block{number: s.first + int64(i)}); !isZero(plain(i)) {
+			blocks[i].data, blocks[i].summed = buffers.take(), true
+		}
+	}
+	// A lone writer waits for one core's memory bandwidth, while the other cores have nothing to do.
+	const bytesPerCore, fewWriters = 256 << 10, 2
+	grain := bytesPerCore / int(v.blockSize)
+	if v.writers.Add(1) > fewWriters {
+		grain = len(blocks) + 1
+	}
+	defer v.writers.Add(-1)
+	parallel.For(len(blocks), grain, func(i int) {
+		if b := blocks[i]; b.summed {
+			b.data = append(b.data, plain(i)...)
+			b.stored.PlainSum = codec.Checksum(b.data)
+		}
+	})
+	return blocks
 }
 
 // recordClaim is the disk space for a block's records.

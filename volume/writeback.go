@@ -3,11 +3,9 @@ package volume
 import (
 	"bytes"
 	"cmp"
-	"math/bits"
 	"runtime"
 	"slices"
 	"sync"
-	"unsafe"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
@@ -17,42 +15,36 @@ import (
 // writeback owns the block buffers, and takes sealed blocks from them to the segments.
 //
 // Blocks queue in the order of their sealing, and so of their epochs. A batch leaves when it is full, when a commit
-// needs its first block, or when a writer waits for buffers and nothing else would free any.
+// needs its first block, or when a writer waits for buffers and nothing else would free any. An idle engine is woken
+// only for a burst of batches.
 type writeback struct {
 	volume      *Volume
-	buffers     []byte
 	batchBlocks int
 
-	mu        sync.Mutex // guards all below
-	freed     sync.Cond
-	free      []uint64 // a bit for each buffer
-	freeCount int
-	waiting   int // writers that need buffers
-	queue     []*block
-	slabs     [][]byte // room for a batch's compressed bytes, one for each batch that could start
-	needed    uint64   // the last epoch that a commit has asked for
+	mu      sync.Mutex // guards all below
+	freed   sync.Cond
+	buffers slots
+	waiting int // writers that need buffers
+	queue   []*block
+	slabs   [][]byte // room for a batch's compressed bytes, one for each batch that could start
+	needed  uint64   // the last epoch that a commit has asked for
 }
 
 func newWriteback(v *Volume) *writeback {
 	m, blockSize := v.options.Memory, int(v.blockSize)
 	w := &writeback{
-		volume: v, buffers: m.write, batchBlocks: m.batch / blockSize, freeCount: len(m.write) / blockSize,
+		volume: v, buffers: newSlots(m.write, blockSize), batchBlocks: m.batch / blockSize,
 		slabs: slices.Collect(slices.Chunk(m.stored, m.batch)),
 	}
 	w.freed.L = &w.mu
-	w.free = make([]uint64, w.freeCount/64+1)
-	for i := range w.freeCount {
-		w.free[i/64] |= 1 << (i % 64)
-	}
 	return w
 }
 
-// take waits for so many empty buffers. They are the lowest free ones, so they tend to be neighbours, which an
-// engine can take in one piece, and a light load touches little memory.
+// take waits for so many empty buffers.
 func (w *writeback) take(count int) ([][]byte, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for w.freeCount < count {
+	for w.buffers.freeCount < count {
 		if w.volume.Failure() != nil {
 			return nil, errReadOnly
 		}
@@ -68,15 +60,10 @@ func (w *writeback) take(count int) ([][]byte, error) {
 		}
 		w.waiting--
 	}
-	size := int(w.volume.blockSize)
-	taken := make([][]byte, 0, count)
-	for word := 0; len(taken) < count; word++ {
-		for ; w.free[word] != 0 && len(taken) < count; w.free[word] &= w.free[word] - 1 {
-			at := (word*64 + bits.TrailingZeros64(w.free[word])) * size
-			taken = append(taken, w.buffers[at:at:at+size])
-		}
+	taken := make([][]byte, count)
+	for i := range taken {
+		taken[i] = w.buffers.buffer(w.buffers.take())
 	}
-	w.freeCount -= count
 	return taken, nil
 }
 
@@ -89,11 +76,8 @@ func (w *writeback) giveBack(buffers ...[]byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, buffer := range buffers {
-		offset := uintptr(unsafe.Pointer(unsafe.SliceData(buffer))) - uintptr(unsafe.Pointer(&w.buffers[0]))
-		i := int64(offset) / w.volume.blockSize
-		w.free[i/64] |= 1 << (i % 64)
+		w.buffers.put(w.buffers.numberOf(buffer))
 	}
-	w.freeCount += len(buffers)
 	w.freed.Broadcast()
 }
 
@@ -142,8 +126,12 @@ func (w *writeback) wait() {
 
 // nextBatch returns nil unless one is due, and can start.
 func (w *writeback) nextBatch() (batch []*block, slab []byte) {
-	starving := w.waiting > 0 && len(w.slabs) == batchesInFlight
-	if len(w.slabs) == 0 || len(w.queue) == 0 || len(w.queue) < w.batchBlocks && w.queue[0].epoch.number > w.needed && !starving {
+	idle, enough := len(w.slabs) == batchesInFlight, w.batchBlocks
+	if idle {
+		enough *= burst
+	}
+	starving := idle && w.waiting > 0
+	if len(w.slabs) == 0 || len(w.queue) == 0 || len(w.queue) < enough && w.queue[0].epoch.number > w.needed && !starving {
 		return nil, nil
 	}
 	batch, slab = slices.Clone(w.queue[:min(len(w.queue), w.batchBlocks)]), w.slabs[len(w.slabs)-1]
@@ -196,7 +184,7 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 		if !b.summed {
 			job.PlainSum = codec.Checksum(b.data)
 		}
-		jobOf[i], jobs, settings, slab = len(jobs), append(jobs, job), append(settings, setting), slab[len(b.data):]
+		jobOf[i], jobs, settings, slab = len(jobs), append(jobs, job), append(settings, b.node.tailSetting(b, setting)), slab[len(b.data):]
 	}
 
 	payloads, err := w.volume.compress(jobs, settings)

@@ -152,7 +152,7 @@ func (d *daemon) startEngine() (err error) {
 		return nil
 	}
 	d.engine, err = engine.Start(func() (engine.Device, error) {
-		return gpu.Open(gpu.Options{Device: d.options.device, Memory: d.options.gpuMemory, Pinned: d.memory.WriteBuffers()})
+		return gpu.Open(gpu.Options{Device: d.options.device, Memory: d.options.gpuMemory, Pinned: d.memory.BlockBuffers()})
 	}, d.options.engine == "auto", d.log)
 	if err != nil && d.options.engine == "gpu" {
 		return fmt.Errorf("engine=gpu needs a GPU, but %w; mount with engine=auto or engine=cpu", err)

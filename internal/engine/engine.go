@@ -201,6 +201,17 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 	return e.pace.time(cpuSide, task{}, size, e.now, func() error { return codec.CPU{}.Decompress(blocks) })
 }
 
+var errWrongBytes = errors.New("the GPU returned wrong bytes for a block that is sound")
+
+// Distrust is for a caller that has found an Unchecked block wrong, and sound when it was decoded again.
+func (e *Engine) Distrust() {
+	e.mu.Lock()
+	s := e.current
+	if e.mu.Unlock(); s != nil {
+		e.giveUp(s, errWrongBytes)
+	}
+}
+
 func confirmDamage(blocks []codec.Block) error {
 	for i := range blocks {
 		if blocks[i].Err == nil {
@@ -210,7 +221,7 @@ func confirmDamage(blocks []codec.Block) error {
 			return err
 		}
 		if blocks[i].Err == nil {
-			return errors.New("the GPU returned wrong bytes for a block that is sound")
+			return errWrongBytes
 		}
 	}
 	return nil

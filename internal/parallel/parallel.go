@@ -16,7 +16,7 @@ func For(count, grain int, work func(i int)) {
 		}
 	}
 	var helpers sync.WaitGroup
-	for range min(runtime.GOMAXPROCS(0), count/grain) - 1 {
+	for range min(runtime.GOMAXPROCS(0), runtime.NumCPU(), count/grain) - 1 {
 		helpers.Go(drain)
 	}
 	drain()

@@ -167,7 +167,17 @@ func (b *bench) fsync() {
 		return times
 	}
 	alone := appendWhile(func(count int) bool { return count < 500 })
-	b.report("4 KiB write and fsync, median µs", quantile(alone, 0.5).Seconds()*1e6)
+	b.report("4 KiB append and fsync, median µs", quantile(alone, 0.5).Seconds()*1e6)
+
+	appended := len(alone) * page
+	overwrites := make([]time.Duration, 200)
+	for i := range overwrites {
+		overwrites[i] = timed(func() {
+			check(log.WriteAt(b.corpus[i*page:][:page], int64(rand.N(appended/page)*page)))
+			must(log.Sync())
+		})
+	}
+	b.report("4 KiB overwrite and fsync, median µs", quantile(overwrites, 0.5).Seconds()*1e6)
 
 	bulk := streams{bench: b, data: b.corpus, jobs: 1, size: *totalMiB / 4 * call}
 	var done atomic.Bool

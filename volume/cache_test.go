@@ -1,0 +1,68 @@
+package volume
+
+import (
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/sample"
+)
+
+// keepingEngine keeps the memory that it is asked to decode into, as a device that has hung does.
+type keepingEngine struct {
+	codec.CPU
+	kept *[][]byte
+}
+
+func (e keepingEngine) Decompress(blocks []codec.Block) error {
+	for i := range blocks {
+		clear(blocks[i].Plain)
+		*e.kept, blocks[i].Plain = append(*e.kept, blocks[i].Plain), make([]byte, len(blocks[i].Plain))
+	}
+	return e.CPU.Decompress(blocks)
+}
+
+func TestMemoryThatAnEngineKeepsIsNeverUsedAgain(t *testing.T) {
+	r, data := openRig(t), sample.Text.Make(1, 10*testBlock)
+	r.put("file", data)
+	var kept [][]byte
+	r.Volume.options.Engine = keepingEngine{kept: &kept}
+	r.requireHas("file", data)
+	r.Volume.options.Engine = codec.CPU{}
+	r.requireHas("file", data)
+	require.Len(t, kept, 10)
+	for _, buffer := range kept {
+		require.True(t, isZero(buffer))
+	}
+}
+
+// lyingEngine spoils each block that it may leave unchecked.
+type lyingEngine struct {
+	codec.CPU
+	lies, distrusted atomic.Int64
+}
+
+func (e *lyingEngine) Distrust() { e.distrusted.Add(1) }
+
+func (e *lyingEngine) Decompress(blocks []codec.Block) (err error) {
+	for i := 0; i < len(blocks) && err == nil; i++ {
+		unchecked := blocks[i].Unchecked
+		if err = e.CPU.Decompress(blocks[i : i+1]); unchecked {
+			blocks[i].Plain[100]++
+			blocks[i].Unchecked = true
+			e.lies.Add(1)
+		}
+	}
+	return err
+}
+
+func TestWhatIsReadAheadIsCheckedBeforeItIsUsed(t *testing.T) {
+	r, data, engine := openRig(t), sample.Text.Make(1, 1<<20), new(lyingEngine)
+	r.put("file", data)
+	r.Volume.options.Engine = engine
+	r.requireHas("file", data)
+	require.Positive(t, engine.lies.Load())
+	require.Equal(t, engine.lies.Load(), engine.distrusted.Load())
+}

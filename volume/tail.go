@@ -1,0 +1,38 @@
+package volume
+
+import "github.com/gpufs/gpufs/codec"
+
+// A log that is synced after each line has its last block decoded and compressed again each time, which would take
+// longer than the disk does. So that block is kept in LZ4 until it is full, or the file is closed.
+
+func (n *node) tailSetting(b *block, setting codec.Setting) codec.Setting {
+	if len(b.data) < cap(b.data) && n.syncedOften.Load() && setting.Codec != codec.None {
+		return codec.Setting{Codec: codec.LZ4, Level: codec.MinLevel}
+	}
+	return setting
+}
+
+// finishTail seals the last block of a file that was written, since it is unlikely to grow now, so that it can join
+// a batch. If that fails, the volume is full or stores nothing any more, and the block is sound as it is.
+func (f *File) finishTail() {
+	v, n := f.volume, f.node
+	reopen := 0
+	if f.smallSyncs.Load() > 1 && n.syncedOften.Swap(false) {
+		reopen = 1
+	}
+	_ = v.withBuffers(reopen, false, func(buffers *spares) error {
+		return v.changeNode(n.ino, 0, func(e *epoch, n *node) (err error) {
+			last := (n.inode.Size - 1) / v.blockSize
+			b := n.openBlock(last)
+			if b == nil && reopen > 0 && n.inode.Size%v.blockSize != 0 {
+				if b, err = e.open(n, last, buffers); err == nil {
+					n.pending.unasked = true
+				}
+			}
+			if b != nil {
+				v.writeback.seal(b)
+			}
+			return err
+		})
+	})
+}
