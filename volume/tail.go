@@ -3,11 +3,11 @@ package volume
 import "github.com/gpufs/gpufs/codec"
 
 // A log that is synced after each line has its last block decoded and compressed again each time, which would take
-// longer than the disk does. So that block is kept in LZ4 until it is full, or the file is closed.
+// longer than the disk does. So that block is kept plain until it is full, or the file is closed.
 
 func (n *node) tailSetting(b *block, setting codec.Setting) codec.Setting {
-	if len(b.data) < cap(b.data) && n.syncedOften.Load() && setting.Codec != codec.None {
-		return codec.Setting{Codec: codec.LZ4, Level: codec.MinLevel}
+	if len(b.data) < cap(b.data) && n.syncedOften.Load() {
+		setting.Codec = codec.None
 	}
 	return setting
 }

@@ -18,7 +18,7 @@ func TestSyncedLogEndsUpUnderItsOwnSetting(t *testing.T) {
 		for at := 0; at < len(data) && err == nil; at += 1000 {
 			err = errors.Join(f.WriteAt(data[at:min(at+1000, len(data))], int64(at)), f.Sync())
 		}
-		require.Equal(t, []codec.Codec{codec.Zstd, codec.LZ4}, codecsOf(r, "log"))
+		require.Equal(t, []codec.Codec{codec.Zstd, codec.None}, codecsOf(r, "log"))
 		written = f.node.attr()
 		return err
 	}))
