@@ -50,7 +50,8 @@ func compress(b *Block, setting Setting) {
 		if filter, estimate := survey(b.Plain); filter != NoFilter && (size == 0 || estimate < size) {
 			work, _ := workspaces.Get().(*[2][MaxBlockSize]byte)
 			smaller := work[1][:cmp.Or(size, len(room))-1]
-			if split := encode(smaller, setting.Level, filter.split(work[0][:], b.Plain)...); split > 0 {
+			// The gain of planes is in their codes. A deeper search would only find matches that cost more than they save.
+			if split := encode(smaller, MinLevel, filter.split(work[0][:], b.Plain)...); split > 0 {
 				size, b.Filter = copy(room, smaller[:split]), filter
 			}
 			workspaces.Put(work)

@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"encoding/binary"
 	"math"
 	"sync"
 )
@@ -33,8 +34,17 @@ func (f Filter) planes(all []byte) [][]byte {
 // split returns the planes, which lie one after another in room.
 func (f Filter) split(room, plain []byte) [][]byte {
 	planes := f.planes(room[:len(plain)])
+	done := 0
+	if f == TwoPlanes {
+		// The commonest case takes a word at a time.
+		for ; 2*done+8 <= len(plain); done += 4 {
+			word := binary.LittleEndian.Uint64(plain[2*done:])
+			binary.LittleEndian.PutUint32(planes[0][done:], evenBytes(word))
+			binary.LittleEndian.PutUint32(planes[1][done:], evenBytes(word>>8))
+		}
+	}
 	for first, plane := range planes {
-		for i := range plane {
+		for i := done; i < len(plane); i++ {
 			plane[i] = plain[first+i*int(f)]
 		}
 	}
@@ -42,11 +52,30 @@ func (f Filter) split(room, plain []byte) [][]byte {
 }
 
 func (f Filter) join(plain, split []byte) {
-	for first, plane := range f.planes(split) {
-		for i, b := range plane {
-			plain[first+i*int(f)] = b
+	planes, done := f.planes(split), 0
+	if f == TwoPlanes {
+		for ; 2*done+8 <= len(plain); done += 4 {
+			low, high := binary.LittleEndian.Uint32(planes[0][done:]), binary.LittleEndian.Uint32(planes[1][done:])
+			binary.LittleEndian.PutUint64(plain[2*done:], spread(low)|spread(high)<<8)
 		}
 	}
+	for first, plane := range planes {
+		for i := done; i < len(plane); i++ {
+			plain[first+i*int(f)] = plane[i]
+		}
+	}
+}
+
+func evenBytes(word uint64) uint32 {
+	word &= 0x00FF00FF00FF00FF
+	word = (word | word>>8) & 0x0000FFFF0000FFFF
+	return uint32(word | word>>16)
+}
+
+// spread is the inverse of evenBytes.
+func spread(bytes uint32) uint64 {
+	word := (uint64(bytes) | uint64(bytes)<<16) & 0x0000FFFF0000FFFF
+	return (word | word<<8) & 0x00FF00FF00FF00FF
 }
 
 // A sample is so many runs of bytes, and perhaps one more.

@@ -62,6 +62,7 @@ func TestWhatIsReadAheadIsCheckedBeforeItIsUsed(t *testing.T) {
 	r, data, engine := openRig(t), sample.Text.Make(1, 1<<20), new(lyingEngine)
 	r.put("file", data)
 	r.Volume.options.Engine = engine
+	r.cache.streams.Add(2)
 	r.requireHas("file", data)
 	require.Positive(t, engine.lies.Load())
 	require.Equal(t, engine.lies.Load(), engine.distrusted.Load())

@@ -92,9 +92,15 @@ func (f *File) prefetch(s span) {
 		return
 	}
 
+	// Few readers leave cores free to check ahead of them. Many are held back by the memory's bandwidth.
+	const fewStreams = 2
+	when := checkNow
+	if c.streams.Load() > fewStreams {
+		when = checkWhenUsed
+	}
 	c.fetching.Go(func() {
 		c.fetchers <- struct{}{}
-		v.load(loads, checkWhenUsed)
+		v.load(loads, when)
 		<-c.fetchers
 		for _, e := range held {
 			<-e.ready

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -98,6 +99,20 @@ func (f *filesystem) cool() {
 	f.mount()
 	unix.Sync()
 	must(os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0))
+}
+
+// evict is cool for this filesystem's data alone, so that Python itself stays in the cache.
+func (f *filesystem) evict() {
+	f.unmount()
+	unix.Sync()
+	must(filepath.WalkDir(f.folder, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		file := check(os.Open(path))
+		return errors.Join(unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED), file.Close())
+	}))
+	f.mount()
 }
 
 // flush makes all changes durable. A FUSE filesystem hears only of the fsync.

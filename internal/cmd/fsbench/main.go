@@ -23,6 +23,7 @@ var (
 	rounds    = flag.Int("rounds", 3, "how often each work is run")
 	totalMiB  = flag.Int("size", 8192, "MiB that the many jobs write together; a single job writes a quarter of it")
 	manyJobs  = flag.Int("jobs", 16, "the number of the many jobs")
+	verbose   = flag.Bool("v", false, "show each value as it is measured")
 	scale     = flag.Float64("scale", 1, "a factor for the numbers of files, and of bytes in the data work")
 )
 
@@ -102,7 +103,10 @@ func run() {
 	}
 	wantedWorks, wantedPeers := check(regexp.Compile(*onlyWorks)), check(regexp.Compile(*onlyPeers))
 	shared := &inputs{corpus: corpus[:len(corpus)/call*call], scratch: check(os.MkdirTemp(*memoryDir, "fsbench"))}
-	defer func() { must(os.RemoveAll(shared.scratch)) }()
+	defer func() {
+		must(os.RemoveAll(shared.scratch))
+		shared.torchScript.stop()
+	}()
 
 	for _, w := range works {
 		if !wantedWorks.MatchString(w.name) {

@@ -22,8 +22,9 @@ const (
 
 // inputs are shared by all works. What is in scratch is made when it is first needed.
 type inputs struct {
-	corpus  []byte
-	scratch string
+	corpus      []byte
+	scratch     string
+	torchScript *python
 }
 
 // bench is one round of one work on one filesystem.
@@ -33,7 +34,11 @@ type bench struct {
 	results *table
 }
 
-func (b *bench) report(figure string, value float64) { b.results.add(figure, b.name, value) }
+func (b *bench) report(figure string, value float64) {
+	if b.results.add(figure, b.name, value); *verbose {
+		fmt.Fprintf(os.Stderr, "%s %s: %s: %.3g\n", time.Now().Format(time.TimeOnly), b.name, figure, value)
+	}
+}
 
 func timed(steps func()) time.Duration {
 	start := time.Now()

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -23,37 +24,41 @@ type python struct {
 
 func interpreter() string { return filepath.Join(*tree, "bin/python") }
 
-func startPython() python {
-	p := python{process: exec.Command(interpreter(), *script)}
+// python starts the script when it is first needed.
+func (in *inputs) python() *python {
+	if in.torchScript != nil {
+		return in.torchScript
+	}
+	p := &python{process: exec.Command(interpreter(), *script)}
 	p.in, p.out, p.process.Stderr = check(p.process.StdinPipe()), bufio.NewReader(check(p.process.StdoutPipe())), os.Stderr
 	must(p.process.Start())
+	in.torchScript = p
 	return p
 }
 
-func (p python) ask(verb, argument string) float64 {
+func (p *python) ask(verb, argument string) float64 {
 	check(fmt.Fprintln(p.in, verb, argument))
 	return check(strconv.ParseFloat(strings.TrimSpace(check(p.out.ReadString('\n'))), 64))
 }
 
-func (p python) stop() {
-	must(p.in.Close())
-	must(p.process.Wait())
+func (p *python) stop() {
+	if p != nil {
+		must(errors.Join(p.in.Close(), p.process.Wait()))
+	}
 }
 
 func (b *bench) torch() {
-	p := startPython()
-	defer p.stop()
+	p := b.python()
 	b.report("checkpoint, GB", p.ask("prepare", b.path("model.safetensors"))/1e9)
 	b.report("torch.save, s", p.ask("save", b.path("model.pt")))
 	// The libraries of other packages stay where they are.
 	packages := check(filepath.Glob(filepath.Join(*tree, "lib/python*/site-packages")))[0]
-	command("cp", "-a", filepath.Join(packages, "torch"), b.point)
+	command("cp", "-aL", filepath.Join(packages, "torch"), b.point)
 	must(os.Symlink(filepath.Join(packages, "nvidia"), b.path("nvidia")))
-	b.cool()
+	b.evict()
 	b.report("torch.load, s", p.ask("load", b.path("model.pt")))
 	b.report("safetensors through mmap, s", p.ask("map", b.path("model.safetensors")))
 
-	command(interpreter(), "-c", "import torch")
 	for _, state := range []string{"cold", "warm"} {
 		b.report("import torch, "+state+", s", timed(func() {
 			command(interpreter(), "-c", "import sys; sys.path.insert(0, sys.argv[1]); import torch; assert sys.argv[1] in torch.__file__", b.point)
@@ -69,8 +74,7 @@ func deviceMiB() float64 {
 // training compares a training loop's speed with no mount, an idle one, and one that takes 1 GB/s.
 func (b *bench) training() {
 	const seconds, rate = 4, 1e9
-	p := startPython()
-	defer p.stop()
+	p := b.python()
 	train := func() float64 { return p.ask("train", fmt.Sprint(seconds)) }
 	b.unmount()
 	train()
