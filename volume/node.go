@@ -47,13 +47,15 @@ func (n *node) current() index.Inode {
 type nodeTable struct {
 	load     func(Ino) (*node, error)
 	perShard int
-	shards   [32]nodeShard
+	shards   [nodeShards]nodeShard
 }
+
+const nodeShards = 32
 
 type nodeShard struct {
 	mu         sync.Mutex
 	nodes      map[Ino]*node
-	references map[Ino]uint64
+	references references
 	orphans    map[Ino]bool // referenced, and without a name
 }
 
@@ -62,7 +64,7 @@ func (t *nodeTable) init(load func(Ino) (*node, error), budget int) {
 	t.load, t.perShard = load, budget/budgetPerNode/len(t.shards)
 	for i := range t.shards {
 		s := &t.shards[i]
-		s.nodes, s.references, s.orphans = map[Ino]*node{}, map[Ino]uint64{}, map[Ino]bool{}
+		s.nodes, s.references, s.orphans = map[Ino]*node{}, newReferences(), map[Ino]bool{}
 	}
 }
 
@@ -134,19 +136,17 @@ func (s *nodeShard) evictSome() {
 func (t *nodeTable) reference(ino Ino) {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
-	s.references[ino]++
+	s.references.add(ino)
 }
 
 // dereference reports whether the inode must now be reclaimed. Of it and setOrphan, only one ever says so.
 func (t *nodeTable) dereference(ino Ino, count uint64) bool {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
-	if s.references[ino] > count {
-		s.references[ino] -= count
+	if !s.references.remove(ino, count) {
 		return false
 	}
 	orphan := s.orphans[ino]
-	delete(s.references, ino)
 	delete(s.orphans, ino)
 	return orphan
 }
@@ -155,7 +155,7 @@ func (t *nodeTable) dereference(ino Ino, count uint64) bool {
 func (t *nodeTable) setOrphan(ino Ino, orphan bool) bool {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
-	if orphan && s.references[ino] > 0 {
+	if orphan && s.references.has(ino) {
 		s.orphans[ino] = true
 		return false
 	}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"math"
 	"sync"
 	"time"
 
@@ -13,8 +14,9 @@ import (
 const (
 	// A GPU that does more bytes in a second than this is not busy.
 	fastEnough = 1.5e9
-	// The time of a shorter batch says little.
+	// The time of fewer bytes says little.
 	shortestTimed = 4 << 20
+	longestStint  = 250 * time.Millisecond
 	// The slower of the two gets one batch so often, to see whether it still is.
 	probeInterval = 2 * time.Second
 )
@@ -35,9 +37,16 @@ type speed struct {
 }
 
 type pace struct {
-	mu      sync.Mutex // guards all below
-	speeds  map[task]*[2]speed
-	running [2]int // bytes
+	mu     sync.Mutex // guards all below
+	speeds map[task]*[2]speed
+	stints [2]stint
+}
+
+// stint is a stretch of time in which a side always had a batch. Batches overlap and wait for each other, so only
+// their sum over such a stretch gives its speed.
+type stint struct {
+	running, bytes int
+	start          time.Time
 }
 
 func (p *pace) speedsOf(t task) *[2]speed {
@@ -69,26 +78,28 @@ func (p *pace) choose(t task, size int, now time.Time) side {
 	return slower
 }
 
-// time runs a batch. It shares its side with those that run beside it, so their bytes count towards its speed.
+// time runs a batch.
 func (p *pace) time(on side, t task, size int, now func() time.Time, run func() error) error {
+	st := &p.stints[on]
 	p.mu.Lock()
-	p.running[on] += size
-	before, start := p.running[on], now()
+	if st.running++; st.running == 1 {
+		st.start, st.bytes = now(), 0
+	}
 	p.mu.Unlock()
 
 	err := run()
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	st.running, st.bytes = st.running-1, st.bytes+size
 	end := now()
-	if seconds := end.Sub(start).Seconds(); err == nil && size >= shortestTimed && seconds > 0 {
-		s, measured := &p.speedsOf(t)[on], float64(max(before, p.running[on]))/seconds
-		// One slow batch is not a busy GPU, but one fast batch shows that it is free. Old figures count for nothing.
+	if took := end.Sub(st.start); err == nil && st.bytes >= shortestTimed && took > 0 && (st.running == 0 || took > longestStint) {
+		s, measured := &p.speedsOf(t)[on], float64(st.bytes)/took.Seconds()
+		// One slow stint is not a busy GPU, but one fast one shows that it is free. Old figures count for nothing.
 		if measured < s.bytesPerSecond && end.Sub(s.tried) < 2*probeInterval {
-			measured += (s.bytesPerSecond - measured) * 0.6
+			measured = math.Sqrt(measured * s.bytesPerSecond)
 		}
-		s.bytesPerSecond, s.tried = measured, end
+		s.bytesPerSecond, s.tried, st.start, st.bytes = measured, end, end, 0
 	}
-	p.running[on] -= size
 	return err
 }

@@ -29,3 +29,21 @@ func TestBusyGPUYieldsToAQuickerCPU(t *testing.T) {
 	batches(20, 0.1e9, 1e9)
 	require.Greater(t, batches(200, 5e9, 1e9)[gpuSide], 130, "it is taken again once it is free")
 }
+
+func TestBatchesThatWaitForEachOtherCountOnce(t *testing.T) {
+	const batches, size, each = 7, 32 << 20, 40 * time.Millisecond
+	var p pace
+	clock := time.Unix(1, 0)
+	var start func(left int) error
+	start = func(left int) error {
+		return p.time(gpuSide, task{}, size, func() time.Time { return clock }, func() (err error) {
+			if left > 1 {
+				err = start(left - 1)
+			}
+			clock = clock.Add(each)
+			return err
+		})
+	}
+	require.NoError(t, start(batches))
+	require.InEpsilon(t, size/each.Seconds(), p.speeds[task{}][gpuSide].bytesPerSecond, 0.01)
+}

@@ -125,7 +125,8 @@ func (b *bench) muchData() {
 	for _, gibibytes := range []float64{100 * *scale, 1024 * *scale} {
 		at, size := fmt.Sprintf("%.0f GiB: ", gibibytes), 256*call
 		s := streams{bench: b, data: data, jobs: *manyJobs, size: size}
-		first, took := files, timed(func() {
+		first := files
+		took := timed(func() {
 			for ; float64(files*size) < gibibytes*(1<<30); files += s.jobs {
 				s.first = files
 				inParallel(s.jobs, s.write)
