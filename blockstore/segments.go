@@ -8,14 +8,21 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
 )
 
 const (
 	smallestSegment = 512 << 10
 	usualSegment    = 2 << 20
 	largestSegment  = 64 << 20
-	mostOpenReaders = 256
 )
+
+// mostOpenReaders leaves most descriptors to the rest of the process.
+var mostOpenReaders = sync.OnceValue(func() int {
+	limit := syscall.Rlimit{Cur: 1024}
+	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit) // the usual limit will do
+	return int(min(limit.Cur/4, 16<<10))
+})
 
 // Place is where a payload starts.
 type Place struct {
@@ -234,7 +241,7 @@ func (s *Segments) reader(number uint64) (File, error) {
 		return nil, fmt.Errorf("%v: %w", Name{Segment, number}, fs.ErrNotExist)
 	}
 	for other := range s.readers {
-		if len(s.readers) < mostOpenReaders {
+		if len(s.readers) < mostOpenReaders() {
 			break
 		}
 		if err := s.closeReader(other); err != nil {

@@ -25,8 +25,8 @@ func (x *Index) NewBatch(commit uint64) *Batch {
 
 func (b *Batch) set(k key, value []byte) {
 	c := &change{k, value}
-	b.index.mu.Lock()
-	defer b.index.mu.Unlock()
+	b.index.overlayMu.Lock()
+	defer b.index.overlayMu.Unlock()
 	b.changes[k] = c
 	b.index.overlay.ReplaceOrInsert(c)
 }

@@ -27,9 +27,13 @@ type Index struct {
 	tree  *tree // nil if the whole index is in memory
 	views atomic.Int32
 
-	mu sync.RWMutex // guards all below, and every batch; after file in the lock order
+	// These two come after file in the lock order, and are never held together. Most holds are shorter than the
+	// waking of a thread, so they are of the kind that spins.
+	overlayMu sync.Mutex // guards the overlay, and every batch
 	// overlay has the newest change of each key that the tree does not have yet.
 	overlay *btree.BTreeG[*change]
+
+	mu sync.Mutex // guards all below
 	// unflushed has the newest committed change of each such key.
 	unflushed          *btree.BTreeG[*change]
 	committed, flushed uint64
@@ -41,12 +45,12 @@ func newIndex(path string, id [16]byte, t *tree, commit uint64) *Index {
 		id: id, path: path, tree: t, committed: commit, flushed: commit,
 		overlay: btree.NewG(32, less), unflushed: btree.NewG(32, less),
 	}
-	x.source = layered{x, x.overlay}
+	x.source = layered{x, &x.overlayMu, x.overlay}
 	return x
 }
 
 // Durable returns a reader that sees a change only once it is committed.
-func (x *Index) Durable() Reader { return Reader{layered{x, x.unflushed}} }
+func (x *Index) Durable() Reader { return Reader{layered{x, &x.mu, x.unflushed}} }
 
 // InMemory returns an empty index with no file.
 func InMemory() *Index { return newIndex("", [16]byte{}, nil, 0) }
@@ -90,8 +94,8 @@ func (x *Index) Close() error {
 
 // Progress returns the last commit that the index has, and how many committed changes wait for Flush.
 func (x *Index) Progress() (commit uint64, backlog int) {
-	x.mu.RLock()
-	defer x.mu.RUnlock()
+	x.mu.Lock()
+	defer x.mu.Unlock()
 	return x.committed, x.unflushed.Len()
 }
 
@@ -122,14 +126,14 @@ func (x *Index) Committed(b *Batch) {
 func (x *Index) Flush(perTransaction int) error {
 	x.file.RLock()
 	defer x.file.RUnlock()
-	x.mu.RLock()
+	x.mu.Lock()
 	commit, behind := x.committed, x.committed != x.flushed
 	waiting := make([]*change, 0, x.unflushed.Len())
 	x.unflushed.Ascend(func(c *change) bool {
 		waiting = append(waiting, c)
 		return true
 	})
-	x.mu.RUnlock()
+	x.mu.Unlock()
 	if !behind {
 		return nil
 	}
@@ -157,34 +161,35 @@ func (x *Index) Flush(perTransaction int) error {
 
 // forget drops changes that the tree now has, unless a newer one has taken their place.
 func (x *Index) forget(flushed []*change) {
-	for some := range slices.Chunk(flushed, 256) {
-		x.mu.Lock()
-		for _, c := range some {
-			for _, changes := range [...]*btree.BTreeG[*change]{x.unflushed, x.overlay} {
-				if current, found := changes.Delete(c); found && current != c {
-					changes.ReplaceOrInsert(current)
+	for some := range slices.Chunk(flushed, 32) {
+		for _, l := range [...]layered{{x, &x.mu, x.unflushed}, {x, &x.overlayMu, x.overlay}} {
+			l.guard.Lock()
+			for _, c := range some {
+				if current, found := l.changes.Delete(c); found && current != c {
+					l.changes.ReplaceOrInsert(current)
 				}
 			}
+			l.guard.Unlock()
 		}
-		x.mu.Unlock()
 	}
 }
 
 // layered is the tree, under changes that it does not have yet.
 type layered struct {
 	*Index
+	guard   *sync.Mutex
 	changes *btree.BTreeG[*change]
 }
 
 // page implements source. It looks at the changes first: one that leaves them has reached the tree.
 func (x layered) page(from, to key, limit int) (found []change, resume key, err error) {
 	var newer []change
-	x.mu.RLock()
+	x.guard.Lock()
 	x.changes.AscendRange(&change{key: from}, &change{key: to}, func(c *change) bool {
 		newer = append(newer, *c)
 		return len(newer) < limit
 	})
-	x.mu.RUnlock()
+	x.guard.Unlock()
 	if len(newer) == 1 && limit == 1 && newer[0].key == from {
 		return merge(nil, newer, from.next()), from.next(), nil
 	}

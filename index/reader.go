@@ -85,8 +85,8 @@ func (x *Index) View() (*View, error) {
 		return nil, err
 	}
 	x.views.Add(1)
-	x.mu.RLock()
-	defer x.mu.RUnlock()
+	x.mu.Lock()
+	defer x.mu.Unlock()
 	v := &View{Commit: x.flushed, index: x, tx: tx}
 	v.source = v
 	return v, nil

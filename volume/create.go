@@ -21,7 +21,7 @@ func (v *Volume) Create(dir Ino, name string, file NewFile) (attr Attr, err erro
 	if len(file.Target) > maxTargetLength {
 		return Attr{}, errNameTooLong
 	}
-	err = v.changeNames(metadataClaim+3*int64(len(file.Target)+len(name)), func(m *naming) error {
+	err = v.changeNames(dir, metadataClaim+3*int64(len(file.Target)+len(name)), func(m *naming) error {
 		s, err := m.slot(dir, name)
 		switch {
 		case err != nil:
@@ -45,7 +45,7 @@ func (v *Volume) Create(dir Ino, name string, file NewFile) (attr Attr, err erro
 
 // CreateUnnamed makes a regular file that has no name until Link gives it one.
 func (v *Volume) CreateUnnamed(dir Ino, file NewFile) (attr Attr, err error) {
-	err = v.changeNames(metadataClaim, func(m *naming) error {
+	err = v.changeNames(dir, metadataClaim, func(m *naming) error {
 		parent, err := m.directory(dir)
 		if err != nil {
 			return err

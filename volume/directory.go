@@ -38,8 +38,7 @@ func (v *Volume) Lookup(dir Ino, name string) (Attr, error) {
 	if err := checkName(name); err != nil {
 		return Attr{}, err
 	}
-	v.names.RLock()
-	defer v.names.RUnlock()
+	defer v.names.toRead(dir)()
 	entry, found, err := v.findEntry(dir, name)
 	if err != nil {
 		return Attr{}, err
@@ -63,8 +62,7 @@ func (v *Volume) referenceEntry(entry Entry) (Attr, error) {
 // ReadDir lists a directory from an offset on, until each returns false. each may call its argument to get the
 // entry's attributes and a reference, and must not otherwise call the volume.
 func (v *Volume) ReadDir(dir Ino, from uint64, each func(entry Entry, lookup func() (Attr, error)) bool) error {
-	v.names.RLock()
-	defer v.names.RUnlock()
+	defer v.names.toRead(dir)()
 	return v.entries(dir, from, func(entry Entry) bool {
 		return each(entry, func() (Attr, error) { return v.referenceEntry(entry) })
 	})
@@ -102,17 +100,17 @@ func (e *epoch) reclaim(n *node) error {
 	return nil
 }
 
-// naming is a change to the shape of the tree. It holds the names lock, so what it has read stays true, and it
+// naming is a change to the shape of the tree. It holds the names locks, so what it has read stays true, and it
 // reads all that it needs before it changes anything.
 type naming struct {
 	*epoch
 	pinned []*node
 }
 
-func (v *Volume) changeNames(claim int64, apply func(*naming) error) error {
+// changeNames locks one directory, or wholeTree.
+func (v *Volume) changeNames(dir Ino, claim int64, apply func(*naming) error) error {
 	return v.change(claim, func(e *epoch) error {
-		v.names.Lock()
-		defer v.names.Unlock()
+		defer v.names.toChange(dir)()
 		m := naming{epoch: e}
 		err := apply(&m)
 		for _, n := range m.pinned {
@@ -241,7 +239,11 @@ func (s slot) checkRemovable(directory bool) error {
 
 // Remove takes away the name of a file, or of an empty directory. It works on a full disk.
 func (v *Volume) Remove(dir Ino, name string, directory bool) error {
-	return v.changeNames(0, func(m *naming) error {
+	scope := dir
+	if directory {
+		scope = wholeTree
+	}
+	return v.changeNames(scope, 0, func(m *naming) error {
 		s, err := m.slot(dir, name)
 		if err == nil {
 			err = s.checkRemovable(directory)
@@ -256,7 +258,7 @@ func (v *Volume) Remove(dir Ino, name string, directory bool) error {
 
 // Link gives a file another name.
 func (v *Volume) Link(ino, dir Ino, name string) (attr Attr, err error) {
-	err = v.changeNames(metadataClaim, func(m *naming) error {
+	err = v.changeNames(wholeTree, metadataClaim, func(m *naming) error {
 		s, err := m.slot(dir, name)
 		if err != nil {
 			return err

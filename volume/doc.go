@@ -16,7 +16,7 @@
 //	cleaning, flushing   one cleaner; one user of the index file
 //	committing           one committer
 //	gate                 shared by every change, exclusive to end an epoch; readers never take it
-//	names                the shape of the tree
+//	names                the shape of the tree, and then one directory's entries
 //	node.mu              one file; never two at once
 //
 // The other mutexes are leaves. Buffers and disk space are waited for before any lock is taken.

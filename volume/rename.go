@@ -14,7 +14,7 @@ func (v *Volume) Rename(fromDir Ino, fromName string, toDir Ino, toName string, 
 	if options.Exchange && (options.NoReplace || options.Whiteout != nil) {
 		return errInvalid
 	}
-	return v.changeNames(metadataClaim, func(m *naming) error {
+	return v.changeNames(wholeTree, metadataClaim, func(m *naming) error {
 		from, err := m.slot(fromDir, fromName)
 		if err != nil {
 			return err

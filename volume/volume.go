@@ -70,7 +70,8 @@ type Volume struct {
 	// See the package comment for these.
 	deduplicating, recounting, sweeping, snapshotting sync.Mutex
 	cleaning, flushing, committing                    sync.Mutex
-	gate, names                                       sync.RWMutex
+	names                                             nameLocks
+	gate                                              sync.RWMutex
 
 	// Guarded by gate.
 	epoch  *epoch

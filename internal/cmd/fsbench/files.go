@@ -137,6 +137,7 @@ func (b *bench) muchData() {
 		b.report(at+"index and log, % of the data", 100*float64(st.Disk-st.Reserve-st.Stored)/float64(files*size))
 		b.reportSize(at)
 
+		command("find", b.point, "-size", "+1G")
 		r, buffer := rand.New(rand.NewPCG(1, 1)), make([]byte, page)
 		anywhere := func(flags int, use func(*os.File, int64)) func(int) {
 			return func(int) {
