@@ -1,15 +1,12 @@
 package volume
 
-import "github.com/gpufs/gpufs/codec"
-
 // A log that is synced after each line has its last block decoded and compressed again each time, which would take
 // longer than the disk does. So that block is kept plain until it is full, or the file is closed.
 
-func (n *node) tailSetting(b *block, setting codec.Setting) codec.Setting {
-	if len(b.data) < cap(b.data) && n.syncedOften.Load() {
-		setting.Codec = codec.None
-	}
-	return setting
+// isGrowingTail needs the block's node locked.
+func (b *block) isGrowingTail() bool {
+	n, blockSize := b.node, cap(b.data)
+	return n.syncedOften.Load() && len(b.data) < blockSize && b.number == n.inode.Size/int64(blockSize)
 }
 
 // finishTail seals the last block of a file that was written, since it is unlikely to grow now, so that it can join

@@ -29,3 +29,15 @@ func TestSyncedLogEndsUpUnderItsOwnSetting(t *testing.T) {
 	require.NoError(t, err)
 	require.True(t, written.Ctime.Equal(closed.Ctime) && written.Mtime.Equal(closed.Mtime))
 }
+
+func TestOnlyTheLastBlockIsKeptPlain(t *testing.T) {
+	r := openRig(t)
+	require.NoError(t, r.withFile("sparse", func(f *File) (err error) {
+		for number := int64(5); number >= 0 && err == nil; number-- {
+			err = errors.Join(f.WriteAt(sample.Text.Make(1, 100), number*testBlock+2000), f.Sync())
+		}
+		return err
+	}))
+	require.NoError(t, r.Sync())
+	require.Equal(t, []codec.Codec{codec.LZ4}, codecsOf(r, "sparse"))
+}

@@ -175,7 +175,7 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 			setting = w.volume.settingOf(b.node.ino)
 		}
 		b.node.mu.RLock()
-		replaced := b.replaced
+		replaced, growing := b.replaced, b.isGrowingTail()
 		b.node.mu.RUnlock()
 		if jobOf[i] = -1; replaced || !b.summed && isZero(b.data) {
 			continue
@@ -184,7 +184,10 @@ func (w *writeback) store(batch []*block, slab []byte) error {
 		if !b.summed {
 			job.PlainSum = codec.Checksum(b.data)
 		}
-		jobOf[i], jobs, settings, slab = len(jobs), append(jobs, job), append(settings, b.node.tailSetting(b, setting)), slab[len(b.data):]
+		jobOf[i], jobs, settings, slab = len(jobs), append(jobs, job), append(settings, setting), slab[len(b.data):]
+		if growing {
+			settings[jobOf[i]].Codec = codec.None
+		}
 	}
 
 	payloads, err := w.volume.compress(jobs, settings)
