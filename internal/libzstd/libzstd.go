@@ -12,7 +12,7 @@ import (
 	"github.com/ebitengine/purego"
 )
 
-// OffVariable, if it is set, keeps the library from being loaded.
+// OffVariable keeps the library from being loaded, if it is set.
 const OffVariable = "GPUFS_NO_LIBZSTD"
 
 // Library is safe for concurrent use.
