@@ -37,9 +37,9 @@ func (v *Volume) Policy(ino Ino) (Policy, error) {
 	// Renames meanwhile can lead round in a circle.
 	for ino != SnapshotsDirectory && !slices.ContainsFunc(path, func(n *node) bool { return n.ino == ino }) {
 		n, err := v.nodes.pin(ino)
-		if errors.Is(err, errStale) && len(path) > 0 {
+		if root := ino.sibling(Root); errors.Is(err, errStale) && len(path) > 0 && ino != root {
 			// A file with other links can outlive the directory of its latest.
-			ino = ino.sibling(Root)
+			ino = root
 			continue
 		} else if err != nil {
 			return known.Policy, err

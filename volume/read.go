@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"sync"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
@@ -175,94 +174,4 @@ func (c *cache) releaseWanted(wants []wanted) {
 		size := int(want.stored.PlainSize)
 		c.releaseLocked(want.entry, want.skip+want.length == size && want.length > size/4)
 	}
-}
-
-// load is a stored block, and the entry that it is to fill.
-type load struct {
-	stored index.Block
-	entry  *entry
-}
-
-var payloadBuffers = sync.Pool{New: func() any { return new([]byte) }}
-
-// checking says when decoded bytes are compared with their checksum.
-type checking bool
-
-const (
-	checkNow      checking = false
-	checkWhenUsed checking = true
-)
-
-// load reads and decodes blocks as one batch, and makes their entries ready.
-func (v *Volume) load(loads []load, when checking) {
-	if len(loads) == 0 {
-		return
-	}
-	stored, payloads := make([]index.Block, len(loads)), make([][]byte, len(loads))
-	for i, l := range loads {
-		// A block that is not compressed is read straight to where it is wanted.
-		if stored[i] = l.stored; l.stored.Codec == codec.None && l.stored.Filter == codec.NoFilter {
-			payloads[i] = l.entry.data[:l.stored.StoredSize]
-		}
-	}
-	buffer, _ := payloadBuffers.Get().(*[]byte)
-	defer payloadBuffers.Put(buffer)
-	errs := v.readPayloads(stored, payloads, buffer)
-
-	jobs := make([]codec.Block, 0, len(loads))
-	for i, b := range stored {
-		if errs[i] == nil {
-			jobs = append(jobs, codec.Block{
-				Codec: b.Codec, Filter: b.Filter, Stored: payloads[i], StoredSum: b.StoredSum,
-				Plain: loads[i].entry.data, PlainSum: b.PlainSum, Unchecked: bool(when),
-			})
-		}
-	}
-	err := v.options.Engine.Decompress(jobs)
-	for i, l := range loads {
-		if errs[i] == nil {
-			l.entry.unchecked.Store(jobs[0].Unchecked && jobs[0].Err == nil && err == nil)
-			l.entry.data, errs[i], jobs = jobs[0].Plain, cmp.Or(err, jobs[0].Err), jobs[1:]
-		}
-		if errs[i] != nil {
-			l.entry.err = fmt.Errorf("block at byte %d of segment %x: %w", l.stored.Offset, l.stored.Segment, errs[i])
-		}
-		close(l.entry.ready)
-	}
-}
-
-// readPayloads reads blocks as they are stored. Those whose payload is nil get room in the buffer, which it grows.
-// Neighbours are read together.
-func (v *Volume) readPayloads(blocks []index.Block, payloads [][]byte, buffer *[]byte) (errs []error) {
-	size := 0
-	for i, b := range blocks {
-		if payloads[i] == nil {
-			size += int(b.StoredSize)
-		}
-	}
-	if cap(*buffer) < size {
-		*buffer = make([]byte, size+size/2)
-	}
-	room := (*buffer)[:size]
-	for i, b := range blocks {
-		if payloads[i] == nil {
-			payloads[i], room = room[:b.StoredSize], room[b.StoredSize:]
-		}
-	}
-
-	errs = make([]error, len(blocks))
-	for first := 0; first < len(blocks); {
-		end, next := first, placeOf(blocks[first])
-		for ; end < len(blocks) && placeOf(blocks[end]) == next; end++ {
-			next.Offset += int64(len(payloads[end]))
-		}
-		if v.segments.Read(placeOf(blocks[first]), payloads[first:end]...) != nil {
-			// One bad sector must not take its neighbours with it.
-			for i := first; i < end; i++ {
-				errs[i] = v.segments.Read(placeOf(blocks[i]), payloads[i])
-			}
-		}
-		first = end
-	}
-	return errs
 }

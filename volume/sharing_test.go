@@ -217,3 +217,32 @@ func TestSharingBesideWritersAndTheCleaner(t *testing.T) {
 	require.NoError(t, r.Compact())
 	r.requireClean()
 }
+
+func TestSnapshotMadeDuringASweepKeepsItsHistory(t *testing.T) {
+	r, data := openRig(t), sample.Text.Make(1, testBlock)
+	rewriteAll := func(data []byte) {
+		for n := range 100 {
+			require.NoError(t, r.write(fmt.Sprint(n), 0, data))
+		}
+	}
+	rewriteAll(data[:10])
+	_, err := r.CreateSnapshot("first")
+	require.NoError(t, err)
+	rewriteAll(data)
+	want, err := readTree(r.Volume, Root)
+	require.NoError(t, err)
+
+	_, err = r.DeleteSnapshot("first", func(done, _ int64) (err error) {
+		if done == 1 {
+			_, err = r.CreateSnapshot("second")
+			rewriteAll(data[1:])
+			err = errors.Join(err, r.Sync())
+		}
+		return err
+	})
+	require.NoError(t, err)
+	got, err := readTree(r.Volume, r.snapshots()[0].root())
+	require.NoError(t, err)
+	require.Equal(t, want.String(), got.String())
+	r.requireClean()
+}

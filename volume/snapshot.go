@@ -2,7 +2,6 @@ package volume
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -222,12 +221,12 @@ func (v *Volume) forgetSnapshot(name string) error {
 	})
 }
 
-// sweep drops the history that no snapshot needs. It needs the sweeping lock. Snapshots that are made meanwhile
-// have none of it.
+// sweep drops the history that no snapshot needs. It needs the sweeping lock.
 func (v *Volume) sweep(progress Progress) error {
-	all, steps := v.snapshots(), steps{volume: v, progress: progress}
+	steps := steps{volume: v, progress: progress}
 	err := v.index.Durable().History(func(old index.Version) error {
-		if len(all.holding(old)) > 0 {
+		// A snapshot that is made meanwhile gains history too, so the list is taken after the record.
+		if len(v.snapshots().holding(old)) > 0 {
 			return steps.skip()
 		}
 		return steps.add(old.Record, -1, func(b *index.Batch) { b.Drop(old) })
@@ -236,111 +235,4 @@ func (v *Volume) sweep(progress Progress) error {
 		return err
 	}
 	return steps.commit(func(f *folding) { f.Sweeping = false })
-}
-
-// steps commits a long series of changes to records, a bounded number at a time.
-type steps struct {
-	volume   *Volume
-	progress Progress
-	done     int64
-	weight   int
-	pending  []func(*folding) error
-}
-
-const heaviestStep = 8 << 10
-
-// add queues an edit that changes the count of each block of a record.
-func (s *steps) add(record index.Record, references int, edit func(*index.Batch)) error {
-	ids, err := record.Blocks()
-	if err != nil {
-		return err
-	}
-	s.pending = append(s.pending, func(f *folding) error {
-		edit(f.batch)
-		return f.refer(ids, references)
-	})
-	// Tests take small steps, so that power cuts come between them.
-	if s.weight += 1 + len(ids)/16; s.weight >= heaviestStep || s.volume.options.manual && s.weight >= 16 {
-		if err := s.commit(func(*folding) {}); err != nil {
-			return err
-		}
-	}
-	return s.skip()
-}
-
-func (s *steps) skip() error {
-	s.done++
-	return s.volume.advance(s.progress, s.done, 0)
-}
-
-func (s *steps) commit(finish func(*folding)) error {
-	pending := s.pending
-	s.pending, s.weight = nil, 0
-	defer s.volume.keepUpWithCommits()
-	return s.volume.commit(func(f *folding) error {
-		for _, edit := range pending {
-			if err := edit(f); err != nil {
-				return err
-			}
-		}
-		finish(f)
-		return nil
-	})
-}
-
-// CheckRestore returns why BeginRestore would fail now.
-func (v *Volume) CheckRestore(name string) error {
-	if _, err := v.findSnapshot(name); err != nil {
-		return err
-	}
-	return v.withRoomForSnapshot(true, func() error { return nil })
-}
-
-// BeginRestore keeps the present state as a new snapshot, which it returns, and refuses all further changes. When
-// the volume is next opened, it is as the named snapshot has it. No file may be in use.
-func (v *Volume) BeginRestore(name string) (undo SnapshotInfo, err error) {
-	v.snapshotting.Lock()
-	defer v.snapshotting.Unlock()
-	s, err := v.findSnapshot(name)
-	if err != nil {
-		return undo, err
-	}
-	err = v.withRoomForSnapshot(true, func() error {
-		v.reclaimOrphans()
-		if err := v.Freeze(); err != nil {
-			return err
-		}
-		return v.commit(func(f *folding) error {
-			undo, f.Restoring = f.addSnapshot(f.snapshots.unusedName("before-restore-")), s.Commit
-			return nil
-		})
-	})
-	return undo, err
-}
-
-// restoring returns the snapshot that the present is yet to be made equal to, or nil.
-func restoring(all snapshots, totals index.Totals) (*snapshot, error) {
-	s := all.find(func(s *snapshot) bool { return s.Commit == totals.Restoring })
-	if s == nil && totals.Restoring != 0 {
-		return nil, fmt.Errorf("%w: the snapshot that is being restored is missing", index.ErrDamaged)
-	}
-	return s, nil
-}
-
-// finishRestore may have been cut short before. The pages that it replaces keep their references, since the
-// snapshot that undoes it has them all.
-func (v *Volume) finishRestore(s *snapshot) error {
-	steps := steps{volume: v, progress: v.options.Restoring}
-	err := v.index.Durable().Differences(s.Commit, func(record index.Record) error {
-		return steps.add(record, +1, func(b *index.Batch) { b.Restore(record) })
-	})
-	if err == nil {
-		err = steps.commit(func(f *folding) {
-			f.Inodes, f.DataBytes, f.Restoring, f.Recounting = s.Inodes, s.DataBytes, 0, true
-		})
-	}
-	if err != nil {
-		return errors.Join(fmt.Errorf("snapshot %q is not restored in full; meanwhile a mount with ro shows it", s.Name), err)
-	}
-	return nil
 }
