@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"go.etcd.io/bbolt"
+	"golang.org/x/sys/unix"
 )
 
 // tree is the bbolt file.
@@ -21,7 +22,8 @@ import (
 // such key" is as well checked as any other answer: a lost piece of a block map never reads as a hole.
 type tree struct {
 	db           *bbolt.DB
-	pagesChecked bool // by the one writer
+	file         *os.File // bbolt's own
+	pagesChecked bool     // by the one writer
 	// ceilings has for each table a key that none of its records is above, once that is known. New files and blocks have
 	// the highest keys, so looking for what they do not have yet needs no transaction.
 	ceilings [256]atomic.Pointer[key]
@@ -102,7 +104,7 @@ func openBolt(path string, readOnly bool) (t *tree, err error) {
 		}
 		return nil, err
 	}
-	t.db.AllocSize = 256 << 10
+	t.file, t.db.AllocSize = file, 256<<10
 	return t, nil
 }
 
@@ -240,8 +242,14 @@ func (t *tree) write(changes []change) error {
 // checkPages runs before the first write. When bbolt replaces a page it frees as many after it as the page's header
 // says, and a damaged count would have it list billions.
 func (t *tree) checkPages(tx *bbolt.Tx) error {
-	pages := int(tx.Size()) / t.db.Info().PageSize
+	// bbolt turns the kernel's read-ahead off, and Linux takes little in one piece of advice.
+	const step, lead = 128 << 10, 8 << 20
+	pageSize, advised := int64(t.db.Info().PageSize), int64(0)
+	pages := int(tx.Size() / pageSize)
 	for id := 2; id < pages && !t.pagesChecked; id++ {
+		for ; advised < min(int64(id)*pageSize+lead, tx.Size()); advised += step {
+			_ = unix.Fadvise(int(t.file.Fd()), advised, step, unix.FADV_WILLNEED) // only a hint
+		}
 		page, err := tx.Page(id)
 		if err != nil {
 			return err

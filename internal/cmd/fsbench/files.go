@@ -68,6 +68,11 @@ func (b *bench) reportSize(at string) {
 	b.report(at+"daemon's memory, MiB", b.ownMemory())
 	b.unmount()
 	b.report(at+"mount, s", timed(b.mount).Seconds())
+	// A mount's first change reads the index through, so that the page cache has it at either size.
+	b.report(at+"first change, s", timed(func() {
+		must(os.Chmod(b.point, 0o755))
+		b.stats()
+	}).Seconds())
 }
 
 // each reports the mean time of one call, with the commit after the last. It takes the best of three runs.
