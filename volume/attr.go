@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"errors"
 	"syscall"
 	"time"
 )
@@ -141,18 +140,20 @@ const capabilityXattr = "security.capability"
 // DropPrivileges takes away what a file loses when it is changed: its capabilities, and with setID its set-id bits
 // too. It reports whether there were any.
 func (v *Volume) DropPrivileges(ino Ino, setID bool) (dropped bool, err error) {
-	attr, err := v.Attr(ino)
+	n, err := v.nodes.pin(ino)
 	if err != nil {
 		return false, err
 	}
-	if _, err := v.Xattr(ino, capabilityXattr); err != nil && !errors.Is(err, errNoAttribute) {
+	defer v.nodes.unpin(n)
+	inode := n.current()
+	if _, dropped, err = n.xattr(&inode, capabilityXattr); err != nil {
 		return false, err
-	} else if dropped = err == nil; dropped {
+	} else if dropped {
 		if err := v.RemoveXattr(ino, capabilityXattr); err != nil {
 			return false, err
 		}
 	}
-	if setID && withoutSetID(attr.Mode) != attr.Mode {
+	if setID && withoutSetID(inode.Mode) != inode.Mode {
 		_, err = v.SetAttr(ino, AttrChange{DropSetID: true})
 		return true, err
 	}

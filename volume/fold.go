@@ -157,7 +157,8 @@ func (f *folding) foldLayer(z *frozen) (err error) {
 	}
 
 	// While a recount is due, what was taken away may be more or less than was once added.
-	if z.layer.recount || z.inode.StoredBytes <= 0 != (z.inode.DataBytes == 0) || z.inode.StoredBytes < 0 {
+	impossible := z.inode.StoredBytes < 0 || (z.inode.StoredBytes == 0) != (z.inode.DataBytes == 0)
+	if z.layer.recount || impossible {
 		z.inode.StoredBytes, err = storedSize(f.reader, f.blocks, ino)
 	}
 	return err

@@ -15,7 +15,7 @@ const (
 const (
 	// Every launch interrupts the GPU's other users, so batches are few and large.
 	largestBatch = 32 << 20
-	// So many side by side take a sixth less of the GPU's time than one after another.
+	// So many side by side cost the GPU's other users less than one after another.
 	burst = 3
 	// Enough for some to be appended while others are compressed.
 	batchesInFlight = 7

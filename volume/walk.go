@@ -51,7 +51,12 @@ func (v *Volume) eachFile(tops []Ino, each func(*node) error) error {
 	for _, top := range tops {
 		err := visit(top)
 		if err == nil {
-			err = walk(v.present, top.stored(), func(_ string, entry index.Entry) error { return visit(Ino(entry.Ino)) })
+			err = walk(v.present, top.stored(), func(_ string, entry index.Entry) error {
+				if entry.Type != syscall.S_IFREG {
+					return nil
+				}
+				return visit(Ino(entry.Ino))
+			})
 		}
 		if err != nil {
 			return err

@@ -106,7 +106,7 @@ func (w *writeback) seal(blocks ...*block) {
 func (w *writeback) drain(e *epoch) {
 	w.mu.Lock()
 	w.needed = e.number
-	// Waking another thread for the first batch would add a tenth to a small commit's time.
+	// The first batch runs here, so that a small commit does not wait for another thread to wake.
 	batch, slab := w.nextBatch()
 	w.dispatch()
 	if w.mu.Unlock(); batch != nil {
