@@ -1,4 +1,6 @@
 version: "2"
+run:
+  build-tags: [manual]
 linters:
   enable: [copyloopvar, errorlint, gocritic, misspell, nilnesserr, revive, unconvert, unparam, wastedassign]
   settings:

@@ -9,10 +9,66 @@ PTX_FLAGS := -x cuda --cuda-device-only --cuda-gpu-arch=sm_75 -nocudainc -nocuda
 CU_ENV := CGO_ENABLED=1 CGO_CFLAGS="-w -I$(CUDA_HOME)/include" \
 	CGO_LDFLAGS="-L$(CUDA_HOME)/lib64/stubs -L$(CUDA_HOME)/lib/stubs"
 
-.PHONY: build build-cu test test-cu lint kernels kernelbench fsbench
+PREFIX ?= /usr/local
+BINARY ?= bin/gpufs
+NFPM ?= go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.45.2
+# The package's processor: amd64 or arm64.
+ARCH ?= $(shell go env GOARCH)
+SHARE = $(DESTDIR)$(PREFIX)/share
+
+.PHONY: all build manual install uninstall deb build-cu test test-cu lint kernels kernelbench fsbench
+
+all: build manual
 
 build:
 	CGO_ENABLED=0 go build -o bin/gpufs ./cmd/gpufs
+
+# The man pages and the completions.
+manual:
+	rm -rf bin/share && mkdir -p bin/share
+	CGO_ENABLED=0 go build -tags manual -o bin/share/gpufs ./cmd/gpufs
+	bin/share/gpufs manual bin/share
+	for shell in bash zsh fish; do bin/share/gpufs completion $$shell > bin/share/$$shell || exit; done
+	mv bin/share/gpufs bin/share/made-by
+
+# install builds only what is missing, so that root needs no Go.
+bin/gpufs:
+	$(MAKE) build
+bin/share/made-by:
+	$(MAKE) manual
+
+# mount(8) looks for its helpers only in /sbin, whatever the prefix.
+HELPERS := mount.gpufs mount.fuse.gpufs umount.fuse.gpufs
+
+install: $(BINARY) bin/share/made-by
+	install -D $(BINARY) "$(DESTDIR)$(PREFIX)/bin/gpufs"
+	mkdir -p "$(DESTDIR)/sbin"
+	for helper in $(HELPERS); do ln -sf "$(PREFIX)/bin/gpufs" "$(DESTDIR)/sbin/$$helper" || exit; done
+	sed 's|@BINDIR@|$(PREFIX)/bin|' packaging/gpufs@.service | \
+		install -Dm644 /dev/stdin "$(DESTDIR)$(PREFIX)/lib/systemd/system/gpufs@.service"
+	install -Dm644 -t "$(SHARE)/man/man1" bin/share/*.1
+	install -Dm644 -t "$(SHARE)/man/man8" packaging/mount.gpufs.8
+	install -Dm644 -t "$(SHARE)/doc/gpufs" README.md
+	install -Dm644 -t "$(SHARE)/doc/gpufs/docs" docs/*
+	install -Dm644 bin/share/bash "$(SHARE)/bash-completion/completions/gpufs"
+	install -Dm644 bin/share/zsh "$(SHARE)/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site-functions)/_gpufs"
+	install -Dm644 bin/share/fish "$(SHARE)/fish/vendor_completions.d/gpufs.fish"
+
+uninstall:
+	rm -f "$(DESTDIR)$(PREFIX)/bin/gpufs" "$(DESTDIR)$(PREFIX)/lib/systemd/system/gpufs@.service"
+	for helper in $(HELPERS); do rm -f "$(DESTDIR)/sbin/$$helper"; done
+	cd "$(SHARE)" && rm -rf man/man1/gpufs.1 man/man1/gpufs-*.1 man/man8/mount.gpufs.8 doc/gpufs \
+		bash-completion/completions/gpufs zsh/*/_gpufs fish/vendor_completions.d/gpufs.fish
+
+# A version such as v1.2.0-0.20260101-abc becomes 1.2.0~0.20260101~abc, which dpkg sorts as Go does.
+deb: manual
+	rm -rf bin/package bin/gpufs_*_$(ARCH).deb
+	CGO_ENABLED=0 GOARCH=$(ARCH) go build -trimpath -ldflags=-s -o bin/$(ARCH)/gpufs ./cmd/gpufs
+	umask 022 && $(MAKE) install BINARY=bin/$(ARCH)/gpufs DESTDIR=bin/package PREFIX=/usr
+	gzip -9n bin/package/usr/share/man/*/*
+	version=$$(bin/share/made-by --version | sed -E 's/^gpufs version v?//; s/,.*//; s/\(devel\)/0.0.0/; y/-/~/') && \
+		sed "s/@ARCH@/$(ARCH)/; s/@VERSION@/$$version/" packaging/nfpm.yaml > bin/nfpm.yaml
+	$(NFPM) package --config bin/nfpm.yaml --packager deb --target bin/
 
 # The gorgonia.org/cu binding needs CUDA 12's headers, and a driver to start.
 build-cu:

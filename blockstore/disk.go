@@ -22,6 +22,9 @@ const (
 	Checkpoint Kind = "checkpoints"
 )
 
+// Kinds are all there are.
+var Kinds = [...]Kind{Segment, Journal, Checkpoint}
+
 // Name identifies a file of a store.
 type Name struct {
 	Kind   Kind
@@ -58,4 +61,17 @@ type File interface {
 	// WriteAt writes the pieces one after another.
 	WriteAt(pieces [][]byte, offset int64) error
 	Sync() error
+}
+
+func lengthOf(pieces [][]byte) (length int64) {
+	for _, piece := range pieces {
+		length += int64(len(piece))
+	}
+	return length
+}
+
+// wholeBlocks is what a file takes on a disk, so that many tiny files are not taken for nothing.
+func wholeBlocks(size int64) int64 {
+	const diskBlock = 4096
+	return (size + diskBlock - 1) / diskBlock * diskBlock
 }

@@ -246,6 +246,18 @@ func (f *Folder) Reserved() int64 {
 	return info.Size()
 }
 
+// OtherBytes returns the size of the files that lie in the folder itself, but for the reserve.
+func (f *Folder) OtherBytes() (bytes int64) {
+	// Files come and go meanwhile.
+	entries, _ := os.ReadDir(f.Path)
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && entry.Name() != reserveFile {
+			bytes += wholeBlocks(info.Size())
+		}
+	}
+	return bytes
+}
+
 // Reserve implements Disk.
 func (f *Folder) Reserve(size int64) (int64, error) {
 	held := f.Reserved()

@@ -49,11 +49,9 @@ func (l *Log) recount() {
 	l.journalBytes, l.checkpointBytes = footprint(l.journals), footprint(l.checkpoints)
 }
 
-// footprint counts whole disk blocks, so that many tiny files are not taken for nothing.
 func footprint(files map[uint64]int64) (bytes int64) {
-	const diskBlock = 4096
 	for _, size := range files {
-		bytes += (size + diskBlock - 1) / diskBlock * diskBlock
+		bytes += wholeBlocks(size)
 	}
 	return bytes
 }

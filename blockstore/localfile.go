@@ -45,10 +45,7 @@ func transfer(fd int, pieces [][]byte, at int64, call func(int, [][]byte, int64)
 
 func (f localFile) ReadPieces(pieces [][]byte, offset int64) error {
 	return f.call("read", func(fd int) error {
-		length := 0
-		for _, piece := range pieces {
-			length += len(piece)
-		}
+		length := int(lengthOf(pieces))
 		// Whatever is wrong with a direct read, the usual one finds out or makes good.
 		if length >= shortestDirectRead && !isCached(fd, offset, length) && readDirect(f.Name(), pieces, offset, length) == nil {
 			return nil

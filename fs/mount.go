@@ -30,7 +30,7 @@ type Options struct {
 	Source     string
 	IO         IOMode
 	AllowOther bool
-	// Flags are MS_RDONLY, MS_NOSUID, MS_NODEV and MS_NOEXEC.
+	// Flags are MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC and MS_SYNCHRONOUS.
 	Flags uintptr
 	Log   *slog.Logger
 }
@@ -57,6 +57,29 @@ func Probe() error {
 	return nil
 }
 
+const lacksPrivilege = "the process needs CAP_SYS_ADMIN; give a container --cap-add SYS_ADMIN"
+
+// CheckPrivilege returns why the kernel is likely to refuse this process a mount, with the cure, or nil.
+func CheckPrivilege() error {
+	if os.Geteuid() == 0 {
+		var sets [2]unix.CapUserData
+		err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+		if err == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+			return errors.New(lacksPrivilege)
+		}
+		return nil
+	}
+	// Probe says so if it is missing.
+	helper, _ := exec.LookPath("fusermount3")
+	if info, err := os.Stat(helper); err == nil && info.Mode()&os.ModeSetuid == 0 {
+		return fmt.Errorf("%s is not set-user-id; have root run chmod u+s on it", helper)
+	}
+	if confined, _ := unix.PrctlRetInt(unix.PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0); confined == 1 {
+		return errors.New("fusermount3 cannot gain privileges here; mount outside this sandbox, or as root")
+	}
+	return nil
+}
+
 // Server is a mounted volume.
 type Server struct {
 	fuse *fuse.Server
@@ -68,7 +91,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 	f := &filesystem{RawFileSystem: fuse.NewDefaultRawFileSystem(), volume: v, io: options.IO, log: options.Log}
 	server, err := fuse.NewServer(f, mountpoint, options.forFUSE())
 	if err != nil {
-		cure := "the process needs CAP_SYS_ADMIN; give a container --cap-add SYS_ADMIN"
+		cure := lacksPrivilege
 		if os.Geteuid() != 0 {
 			cure = "you must be able to write to the mountpoint, and allow_other needs user_allow_other in /etc/fuse.conf"
 		}
@@ -102,7 +125,7 @@ func (o Options) forFUSE() *fuse.MountOptions {
 	}
 	if !m.DirectMountStrict {
 		m.Options = append(m.Options, "noatime")
-		for flag, word := range map[uintptr]string{syscall.MS_RDONLY: "ro", syscall.MS_NOEXEC: "noexec"} {
+		for flag, word := range map[uintptr]string{syscall.MS_RDONLY: "ro", syscall.MS_NOEXEC: "noexec", syscall.MS_SYNCHRONOUS: "sync"} {
 			if o.Flags&flag != 0 {
 				m.Options = append(m.Options, word)
 			}

@@ -82,6 +82,16 @@ func Open(path string, id [16]byte, readOnly bool) (*Index, error) {
 	return newIndex(path, id, t, commit), nil
 }
 
+// Room returns by how much the index's files may grow now, and false if that is not limited.
+type Room func() (bytes int64, limited bool)
+
+// LimitGrowth makes Flush and Compact fail as on a full disk when they lack room. Call it before either.
+func (x *Index) LimitGrowth(room Room) {
+	if x.tree != nil {
+		x.tree.room = room
+	}
+}
+
 // Close closes the file, and flushes nothing.
 func (x *Index) Close() error {
 	x.file.Lock()

@@ -8,7 +8,7 @@ import (
 // Build makes a new index file at the path, in place of any, from the parts of a checkpoint of that commit.
 // The file appears only once it is whole.
 func Build(path string, id [16]byte, commit uint64, export func(each func(part []byte) error) error) (*Index, error) {
-	t, err := buildTree(path, id, commit, export)
+	t, err := buildTree(path, id, commit, nil, export)
 	if err != nil {
 		return nil, err
 	}
@@ -16,11 +16,11 @@ func Build(path string, id [16]byte, commit uint64, export func(each func(part [
 }
 
 // The rename needs no flush: whichever file a crash leaves is a sound index of some commit, or is rebuilt.
-func buildTree(path string, id [16]byte, commit uint64, export func(func([]byte) error) error) (*tree, error) {
+func buildTree(path string, id [16]byte, commit uint64, room Room, export func(func([]byte) error) error) (*tree, error) {
 	temporary := path + ".new"
 	t, err := createTree(temporary, id)
 	if err == nil {
-		t.db.NoSync = true
+		t.db.NoSync, t.room = true, room
 		err = export(func(part []byte) error {
 			changes, err := decodePart(part)
 			if err != nil {
@@ -56,7 +56,7 @@ func (x *Index) Compact() error {
 	if err != nil {
 		return err
 	}
-	compact, err := buildTree(x.path, x.id, view.Commit, view.Export)
+	compact, err := buildTree(x.path, x.id, view.Commit, x.tree.room, view.Export)
 	if closeErr := view.Close(); compact == nil {
 		return errors.Join(err, closeErr)
 	}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
 	"golang.org/x/sys/unix"
 )
 
@@ -23,7 +24,8 @@ import (
 type tree struct {
 	db           *bbolt.DB
 	file         *os.File // bbolt's own
-	pagesChecked bool     // by the one writer
+	room         Room
+	pagesChecked bool // by the one writer
 	// ceilings has for each table a key that none of its records is above, once that is known. New files and blocks have
 	// the highest keys, so looking for what they do not have yet needs no transaction.
 	ceilings [256]atomic.Pointer[key]
@@ -211,6 +213,9 @@ func (t *tree) read(from, to key, limit int) (found []change, err error) {
 
 // write applies changes, sorted by key, in one transaction.
 func (t *tree) write(changes []change) error {
+	if err := t.limitGrowth(); err != nil {
+		return err
+	}
 	tx, err := t.db.Begin(true)
 	if err != nil {
 		return err
@@ -235,6 +240,21 @@ func (t *tree) write(changes []change) error {
 	if err != nil {
 		// Commit may have closed the transaction already.
 		_ = guarded(tx.Rollback)
+	}
+	if errors.Is(err, bolterrors.ErrMaxSizeReached) {
+		return fmt.Errorf("the index cannot grow: %w", unix.ENOSPC)
+	}
+	return err
+}
+
+func (t *tree) limitGrowth() error {
+	if t.db.MaxSize = 0; t.room == nil {
+		return nil
+	}
+	room, limited := t.room()
+	info, err := t.file.Stat()
+	if err == nil && limited {
+		t.db.MaxSize = int(info.Size() + room)
 	}
 	return err
 }

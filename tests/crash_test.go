@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -96,7 +97,11 @@ func TestKillsLoseNothingAcknowledged(t *testing.T) {
 
 func TestSyncWritesSurviveAKill(t *testing.T) {
 	inEachIOMode(t, func(t *testing.T, m *mount) {
-		for _, flags := range []int{os.O_WRONLY | syscall.O_SYNC, os.O_RDWR | syscall.O_DSYNC, os.O_RDWR | syscall.O_SYNC | syscall.O_DIRECT} {
+		for _, flags := range []int{os.O_WRONLY | syscall.O_SYNC, os.O_RDWR | syscall.O_DSYNC, os.O_RDWR | syscall.O_SYNC | syscall.O_DIRECT, os.O_WRONLY, os.O_RDWR} {
+			if flags&syscall.O_DSYNC == 0 && !slices.Contains(m.options, "sync") {
+				m.options = append(m.options, "sync")
+				m.remount()
+			}
 			pid, name, data := m.stats().PID, fmt.Sprint(flags), sample.Text.Make(1, 8192)
 			file := m.open(name, flags|os.O_CREATE)
 			_, err := file.Write(data)

@@ -183,15 +183,15 @@ type work struct {
 }
 
 type stats struct {
-	Logical  int64 `json:"logical_bytes"`
-	Stored   int64 `json:"stored_bytes"`
-	Disk     int64 `json:"disk_bytes"`
-	Reserve  int64 `json:"reserve_bytes"`
-	Ratio    float64
-	Engine   string
-	PID      int
-	Store    string
-	GPU, CPU work
+	Logical             int64 `json:"logical_bytes"`
+	Stored              int64 `json:"stored_bytes"`
+	Disk                int64 `json:"disk_bytes"`
+	Reserve             int64 `json:"reserve_bytes"`
+	Ratio               float64
+	Engine              string
+	PID                 int
+	Store, Log, Metrics string
+	GPU, CPU            work
 }
 
 func statsOf(t testing.TB, target string) (s stats) {

@@ -28,7 +28,27 @@ func fill(t *testing.T, create func(n int) error) int {
 }
 
 func TestFullDiskLosesNothingAndDeletingGetsOut(t *testing.T) {
-	m := mountedOnSmallDisk(t, "128m")
+	fillAndDelete(t, mountedOnSmallDisk(t, "128m"))
+}
+
+func TestCapActsAsAFullDisk(t *testing.T) {
+	m := mounted(t, "max_size=128M")
+	require.Equal(t, "134217728\n", m.shell(`echo $(df -B1 --output=size . | tail -1)`))
+	fillAndDelete(t, m)
+	fill(t, func(n int) error {
+		return os.WriteFile(m.path(fmt.Sprint("more", n)), sample.Random.Make(1, 1<<20), 0o644)
+	})
+	require.Equal(t, "134217728\n", m.shell(`sync .; echo $(df -B1 --output=size . | tail -1)`))
+	require.InDelta(t, 126<<20, diskUsage(m.store), 2<<20)
+
+	m.options = []string{"max_size=32M"}
+	m.remount()
+	require.ErrorIs(t, os.WriteFile(m.path("over"), []byte("no room"), 0o644), syscall.ENOSPC)
+	m.shell(`rm -r *`)
+	require.NoError(t, writeDurably(m.path("new"), sample.Random.Make(1, 20<<20)))
+}
+
+func fillAndDelete(t *testing.T, m *mount) {
 	content := func(n int) []byte { return sample.Random.Make(uint64(n), 300<<10) }
 	text := sample.Text.Make(1, 20<<20)
 	require.NoError(t, errors.Join(writeDurably(m.path("text"), text), os.Mkdir(m.path("empty"), 0o755)))
@@ -62,11 +82,17 @@ func TestFullDiskLosesNothingAndDeletingGetsOut(t *testing.T) {
 }
 
 func TestDiskFullOfMetadata(t *testing.T) {
-	m := mountedOnSmallDisk(t, fmt.Sprint(rounds(12, 128), "m"))
+	size := fmt.Sprint(rounds(16, 128), "m")
+	t.Run("disk", func(t *testing.T) { fillWithNames(t, mountedOnSmallDisk(t, size)) })
+	t.Run("cap", func(t *testing.T) { fillWithNames(t, mounted(t, "max_size="+size)) })
+}
+
+func fillWithNames(t *testing.T, m *mount) {
 	require.NoError(t, os.Mkdir(m.path("d"), 0o755))
 	name := func(n int) string { return m.path(fmt.Sprintf("d/%x", sample.Random.Make(uint64(n), 100))) }
 	files := fill(t, func(n int) error { return syscall.Mknod(name(n), syscall.S_IFREG|0o644, 0) })
 	require.Greater(t, files, 3000)
+	require.Less(t, diskUsage(m.store), int64(rounds(16, 128))<<20+64<<10)
 	m.remount()
 	for _, n := range rand.New(rand.NewPCG(1, 1)).Perm(files) {
 		require.NoError(t, syscall.Unlink(name(n)))

@@ -66,6 +66,7 @@ func (v *Volume) removeEmptyLocked() error {
 	empty, err := v.seal(func(s victim) bool { return s.LiveBytes == 0 })
 	for _, s := range empty {
 		v.upkeep.removals.Add(1)
+		v.activity.removed.Add(s.size)
 		err = errors.Join(err, v.segments.Remove(s.number))
 	}
 	return err
@@ -148,6 +149,7 @@ func (v *Volume) evacuate(victims []victim) error {
 		to, err = v.segments.Append(payloads, blockstore.Optional)
 		for i := range to {
 			copied[i].to = to[i]
+			v.activity.moved.Add(int64(len(payloads[i])))
 		}
 		moves, places = append(moves, copied[:len(to)]...), append(places, to...)
 		ids, blocks = ids[count:], blocks[count:]

@@ -97,6 +97,7 @@ func (v *Volume) commitLocked(amend func(*folding) error) error {
 		}
 	}
 	v.publish()
+	v.activity.commits.Add(1)
 	v.pacing.learn(e, time.Since(start))
 	v.committed, v.wrote = e.number, true
 	v.wakeUpkeep()

@@ -42,6 +42,7 @@ func (f *File) Borrow(room []byte, offset int64) (*Loan, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading inode %d at byte %d: %w", f.node.ino, offset, f.node.records.explainLoss(err))
 	}
+	v.activity.read.Add(int64(l.Length))
 	l.Pieces = make([][]byte, 0, len(l.wants)+1)
 	at := 0
 	for _, want := range l.wants {

@@ -25,6 +25,19 @@ type Store struct {
 	Superblock blockstore.Superblock
 	Reserved   int64 // what the disk holds back already
 	IndexPath  string
+
+	// Limit sets these.
+	limit int64
+	room  index.Room
+}
+
+// Limit makes the store full at so many bytes. others returns the size of its files that are not those of the Disk.
+func (s *Store) Limit(bytes int64, others func() int64) error {
+	capped, err := blockstore.Cap(s.Disk, bytes, s.Reserved, others)
+	if err == nil {
+		s.Disk, s.limit, s.room = capped, bytes, capped.Room
+	}
+	return err
 }
 
 // StoreIn describes a store in a local folder.
@@ -66,6 +79,7 @@ type Volume struct {
 	cache     *cache
 	upkeep    upkeep
 	pacing    pacing
+	activity  activity
 
 	// See the package comment for these.
 	deduplicating, recounting, sweeping, snapshotting sync.Mutex
@@ -117,6 +131,7 @@ func (v *Volume) start() error {
 	if err != nil {
 		return err
 	}
+	v.index.LimitGrowth(v.store.room)
 	if err := v.ledger.load(v.index); err != nil {
 		return err
 	}
@@ -318,6 +333,10 @@ type Usage struct {
 	BlockSize                          int
 }
 
+// uncounted is about the most that a store's logs and its files' last disk blocks take. It is overlooked, so that a cap
+// shows as the exact size of the filesystem.
+const uncounted = 4 << 20
+
 // Usage never waits for a commit.
 func (v *Volume) Usage() (Usage, error) {
 	totals := v.published.Load()
@@ -330,9 +349,14 @@ func (v *Volume) Usage() (Usage, error) {
 		unclaimed = 0
 	}
 	reserve -= max(unclaimed, 0)
+	used := segments + journal + checkpoints + indexFile + reserve
+	free += unclaimed
+	if limit := v.store.limit; limit > 0 && limit-used < free+uncounted {
+		free = limit - used
+	}
 	return Usage{
 		Inodes: totals.Inodes, LogicalBytes: totals.DataBytes, StoredBytes: totals.StoredBytes,
-		DiskBytes: segments + journal + checkpoints + indexFile + reserve, ReserveBytes: reserve,
-		FreeBytes: max(free+unclaimed, 0), BlockSize: int(v.blockSize), Snapshots: len(totals.snapshots),
+		DiskBytes: used, ReserveBytes: reserve,
+		FreeBytes: max(free, 0), BlockSize: int(v.blockSize), Snapshots: len(totals.snapshots),
 	}, err
 }

@@ -28,6 +28,7 @@ func (f *File) WriteAt(data []byte, offset int64) error {
 		if err := f.volume.write(f.node, piece, offset); err != nil {
 			return err
 		}
+		f.volume.activity.written.Add(int64(len(piece)))
 		data, offset = data[len(piece):], offset+int64(len(piece))
 	}
 	return nil

@@ -1,16 +1,13 @@
 package main
 
 import (
-	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"os/signal"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
@@ -81,14 +78,14 @@ func checkClone(from, to string) (source, target string, err error) {
 
 // clone builds the copy under another name, so that a failure leaves nothing.
 func clone(source, target string) (cloneResult, error) {
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	ctx, stop := interruptible()
 	defer stop()
 	commit(source)
 	temporary := filepath.Join(filepath.Dir(target), ".gpufs-clone-"+rand.Text())
 	var counts treecopy.Counts
 	bar := progressBar{label: "cloning", unit: "files"}
-	stopBar := bar.follow(counts.Files.Load)
-	err := treecopy.Copy(ctx, source, temporary, &counts)
+	stopBar := bar.follow(func() (int64, int64) { return counts.Files.Load(), 0 })
+	err := treecopy.Clone(ctx, source, temporary, &counts)
 	if stopBar(); err == nil {
 		err = unix.Renameat2(unix.AT_FDCWD, temporary, unix.AT_FDCWD, target, unix.RENAME_NOREPLACE)
 	}

@@ -22,8 +22,11 @@ func (d *daemon) handle(request control.Request, progress volume.Progress) (repl
 		return control.Reply{Snapshots: []volume.SnapshotInfo{undo}}, err
 	}
 	status := control.Status{
-		PID: os.Getpid(), Mountpoint: d.mountpoint, Store: d.store, Log: d.logs.place(),
+		PID: os.Getpid(), Mountpoint: d.mountpoint, Store: d.store, Log: d.logs.place(), Options: d.optionLists,
 		ReadOnly: d.options.readOnly(), Codec: d.options.setting.Codec.String(), Level: d.options.setting.Level,
+	}
+	if d.metrics != nil {
+		status.Metrics = "http://" + d.metrics.Addr().String() + "/metrics"
 	}
 	if status.Finishing = d.finishing.Load() || !d.inUse.TryRLock(); status.Finishing {
 		if request.Command != control.Describe {
@@ -38,7 +41,7 @@ func (d *daemon) handle(request control.Request, progress volume.Progress) (repl
 		status.Failure = failure.Error()
 	}
 	usage, usageErr := d.volume.Usage()
-	status.Device, status.Usage, status.Engine = d.mount.Device, usage, d.engine.Status()
+	status.Device, status.Usage, status.Activity, status.Engine = d.mount.Device, usage, d.volume.Activity(), d.engine.Status()
 	reply.Status = status
 	return reply, errors.Join(err, usageErr)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -14,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/blockstore"
@@ -22,6 +24,7 @@ import (
 	"github.com/gpufs/gpufs/gpu"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/engine"
+	"github.com/gpufs/gpufs/internal/metrics"
 	"github.com/gpufs/gpufs/internal/mounttable"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -31,6 +34,7 @@ type daemon struct {
 	store, mountpoint string
 	defaultStore      bool
 	options           mountOptions
+	optionLists       []string // as they were given
 	background        bool
 	user              io.Writer // whoever waits for the mount
 
@@ -43,6 +47,7 @@ type daemon struct {
 	server *fs.Server
 	mount  mounttable.Mount
 
+	metrics  net.Listener // nil unless they are asked for
 	commands control.Server
 	restores chan *restoreRequest
 
@@ -68,7 +73,9 @@ func (d *daemon) run(ready func()) error {
 		return errors.Join(err, d.stop())
 	}
 	d.log.Info("mounted", "store", d.store, "mountpoint", d.mountpoint, "pid", os.Getpid())
+	d.serveMetrics()
 	ready()
+	d.notifySystemd(systemd.SdNotifyReady)
 
 	d.outcome = d.await(signals)
 	if d.outcome != nil {
@@ -82,14 +89,45 @@ func (d *daemon) run(ready func()) error {
 	return d.outcome
 }
 
+// notifySystemd does nothing unless this is the process of a service.
+func (d *daemon) notifySystemd(state string) {
+	if d.background {
+		return
+	}
+	if _, err := systemd.SdNotify(false, state); err != nil {
+		d.log.Warn("systemd cannot be reached", "error", err)
+	}
+}
+
+func (d *daemon) serveMetrics() {
+	if d.metrics == nil {
+		return
+	}
+	labels := map[string]string{"mountpoint": printable(d.mountpoint)}
+	go func() {
+		err := metrics.Serve(d.metrics, labels, func() (control.Status, error) {
+			reply, err := d.handle(control.Request{Command: control.Describe}, nil)
+			if reply.Status.Finishing {
+				err = errFinishing
+			}
+			return reply.Status, err
+		}, d.log)
+		if !errors.Is(err, net.ErrClosed) {
+			d.log.Warn("metrics are no longer served", "error", err)
+		}
+	}()
+}
+
 // await returns once the volume is closed.
 func (d *daemon) await(signals <-chan os.Signal) error {
 	for {
 		select {
 		case <-d.server.Done():
+			d.notifySystemd(systemd.SdNotifyStopping)
 			return d.close()
 		case received := <-signals:
 			d.log.Info("unmounting", "signal", received.String())
+			d.notifySystemd(systemd.SdNotifyStopping)
 			return d.stop()
 		case r := <-d.restores:
 			if err := d.restore(r); err != nil {
@@ -115,6 +153,11 @@ func (d *daemon) start() error {
 		}
 		if asked, has := d.options.blockSize, d.folder.Superblock.BlockSize; asked != 0 && asked != has {
 			return fmt.Errorf("store %s was made with block_size=%dK, which cannot change; leave the option out", d.store, has>>10)
+		}
+	}
+	if address := d.options.metrics; address != "" {
+		if d.metrics, err = net.Listen("tcp", address); err != nil {
+			return fmt.Errorf("cannot serve metrics: %w; choose another address or port", err)
 		}
 	}
 	if d.memory, err = volume.NewMemory(d.options.memory); err != nil {
@@ -163,7 +206,13 @@ func (d *daemon) startEngine() (err error) {
 }
 
 func (d *daemon) serve(restoring volume.Progress) (err error) {
-	d.volume, err = volume.Open(volume.StoreIn(d.folder), volume.Options{
+	store := volume.StoreIn(d.folder)
+	if d.options.maxSize > 0 {
+		if err := store.Limit(int64(d.options.maxSize), d.folder.OtherBytes); err != nil {
+			return err
+		}
+	}
+	d.volume, err = volume.Open(store, volume.Options{
 		Engine: d.engine, Setting: d.options.setting, Memory: d.memory, Log: d.log, ReadOnly: d.options.readOnly(),
 		Restoring: restoring,
 	})
@@ -176,7 +225,11 @@ func (d *daemon) serve(restoring volume.Progress) (err error) {
 	if err != nil {
 		return errors.Join(err, d.volume.Close())
 	}
-	d.mount, _, err = mounttable.At(d.mountpoint)
+	if d.mount, _, err = mounttable.At(d.mountpoint); err == nil {
+		if err := d.mount.AskForHelper(); err != nil {
+			d.log.Warn("a plain umount may not wait for the flush; use gpufs unmount", "error", err)
+		}
+	}
 	return err
 }
 
@@ -223,6 +276,10 @@ func writeDirtyPages(mountpoint string) {
 // close leaves the GPU to the end of the process, so that it never waits for the driver.
 func (d *daemon) close() error {
 	d.finishing.Store(true)
+	if d.metrics != nil {
+		// The next mount may want the port as soon as it has the store.
+		_ = d.metrics.Close()
+	}
 	d.volume.Interrupt()
 	d.inUse.Lock()
 	return errors.Join(d.volume.Close(), d.folder.Close())

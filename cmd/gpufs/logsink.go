@@ -1,19 +1,23 @@
 package main
 
 import (
+	"bytes"
+	"fmt"
 	"io"
 	"log/syslog"
 	"os"
 	"path/filepath"
 	"runtime/debug"
 	"sync"
+
+	"github.com/coreos/go-systemd/v22/journal"
 )
 
 // A log file is started anew at this size, and the one before it is kept.
 const longestLog = 1 << 20
 
-// logSink is where a daemon's log goes. It holds lines back until the mount works, so that a mount that is refused
-// leaves nothing behind. A log that cannot be written is no reason to stop serving.
+// logSink is where a daemon's log goes, a line to a write. It holds lines back until the mount works, so that a mount
+// that is refused leaves nothing behind. A log that cannot be written is no reason to stop serving.
 type logSink struct {
 	mu    sync.Mutex // guards all below
 	early []byte
@@ -25,19 +29,52 @@ type logSink struct {
 
 func (l *logSink) open(d *daemon) {
 	l.mu.Lock()
+	toJournal, _ := journal.StderrIsJournalStream() // in doubt it is not
 	switch l.out, l.name = io.Discard, "nowhere"; {
+	case toJournal:
+		l.out, l.name = prioritized(writeToJournal), fmt.Sprintf("the journal: journalctl _PID=%d", os.Getpid())
 	case !d.background:
 		l.out, l.name = os.Stderr, "standard error"
 	case !d.options.readOnly():
 		l.openFile(filepath.Join(d.store, "gpufs.log"))
 	default:
-		if system, err := syslog.New(syslog.LOG_DAEMON|syslog.LOG_INFO, "gpufs"); err == nil {
-			l.out, l.name = system, "syslog"
+		if system, err := syslog.New(syslog.LOG_DAEMON, "gpufs"); err == nil {
+			l.out, l.name = toSyslog(system), "syslog"
 		}
 	}
 	early := l.early
 	l.mu.Unlock()
-	_, _ = l.Write(early)
+	for line := range bytes.Lines(early) {
+		_, _ = l.Write(line)
+	}
+}
+
+// prioritized is a log that keeps the time and the level by itself.
+type prioritized func(priority syslog.Priority, message string) error
+
+var priorities = map[string]syslog.Priority{"INFO": syslog.LOG_INFO, "WARN": syslog.LOG_WARNING, "ERROR": syslog.LOG_ERR}
+
+func (send prioritized) Write(line []byte) (int, error) {
+	_, rest, _ := bytes.Cut(line, []byte(" level="))
+	level, message, _ := bytes.Cut(rest, []byte(" "))
+	return len(line), send(priorities[string(level)], string(message))
+}
+
+func writeToJournal(priority syslog.Priority, message string) error {
+	_, err := fmt.Fprintf(os.Stderr, "<%d>%s", priority, message)
+	return err
+}
+
+func toSyslog(system *syslog.Writer) prioritized {
+	return func(priority syslog.Priority, message string) error {
+		switch priority {
+		case syslog.LOG_ERR:
+			return system.Err(message)
+		case syslog.LOG_WARNING:
+			return system.Warning(message)
+		}
+		return system.Info(message)
+	}
 }
 
 func (l *logSink) openFile(path string) {
@@ -53,17 +90,17 @@ func (l *logSink) openFile(path string) {
 	_ = debug.SetCrashOutput(file, debug.CrashOptions{})
 }
 
-func (l *logSink) Write(lines []byte) (int, error) {
+func (l *logSink) Write(line []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.out == nil {
-		l.early = append(l.early, lines...)
-		return len(lines), nil
+		l.early = append(l.early, line...)
+		return len(line), nil
 	}
-	if l.size += int64(len(lines)); l.file != nil && l.size > longestLog && os.Rename(l.name, l.name+".old") == nil {
+	if l.size += int64(len(line)); l.file != nil && l.size > longestLog && os.Rename(l.name, l.name+".old") == nil {
 		l.openFile(l.name)
 	}
-	return l.out.Write(lines)
+	return l.out.Write(line)
 }
 
 func (l *logSink) place() string {

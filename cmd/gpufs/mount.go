@@ -23,6 +23,9 @@ const (
 	readyMark     = "\x00"
 )
 
+// defaultSource, in place of a store, means the mountpoint's default one.
+const defaultSource = "gpufs"
+
 func mountCommand() *cobra.Command {
 	var optionLists []string
 	var foreground bool
@@ -31,26 +34,44 @@ func mountCommand() *cobra.Command {
 		Short: "Mount a store, creating it if it is missing or empty",
 		Long: "Mount a store, creating it if it is missing or empty, and return once the mount works.\n" +
 			"Without STORE, each mountpoint has a default one.\n\n" + optionsHelp,
-		Example: "  gpufs mount /mnt/x\n  gpufs mount /data/store /mnt/x -o engine=gpu,memory=4G",
+		Example: "  gpufs mount /mnt/x\n  gpufs mount /data/store /mnt/x -o codec=zstd:6,max_size=500G",
 		Args:    cobra.RangeArgs(1, 2),
 		RunE: func(_ *cobra.Command, args []string) error {
-			options, err := parseOptions(optionLists)
+			d, err := newDaemon(args, optionLists)
 			if err != nil {
 				return err
-			}
-			d := &daemon{options: options, user: os.Stderr}
-			if err := d.locate(args); err != nil {
-				return err
-			}
-			if !foreground {
-				return spawn(d, optionLists)
+			} else if !foreground {
+				return spawn(d)
 			}
 			return d.runForUser()
 		},
 	}
 	command.Flags().StringArrayVarP(&optionLists, "options", "o", nil, "options, separated by commas")
 	command.Flags().BoolVarP(&foreground, "foreground", "f", false, "stay in the foreground, and log to standard error")
+	_ = command.RegisterFlagCompletionFunc("options", completeOptions) // the flag exists
 	return command
+}
+
+// completeOptions completes the last of a list.
+func completeOptions(_ *cobra.Command, _ []string, typed string) (words []string, _ cobra.ShellCompDirective) {
+	before := typed[:strings.LastIndex(typed, ",")+1]
+	for _, word := range optionWords() {
+		if valueOptions[word] != nil {
+			word += "="
+		}
+		words = append(words, before+word)
+	}
+	return words, cobra.ShellCompDirectiveNoSpace | cobra.ShellCompDirectiveNoFileComp
+}
+
+// newDaemon takes an optional store, and a mountpoint.
+func newDaemon(args, optionLists []string) (*daemon, error) {
+	options, err := parseOptions(optionLists)
+	if err != nil {
+		return nil, err
+	}
+	d := &daemon{options: options, optionLists: optionLists, user: os.Stderr}
+	return d, d.locate(args)
 }
 
 func (d *daemon) locate(args []string) (err error) {
@@ -61,12 +82,14 @@ func (d *daemon) locate(args []string) (err error) {
 		return err
 	}
 	store := args[0]
-	if d.defaultStore = len(args) == 1 || store == "gpufs"; d.defaultStore {
+	if d.defaultStore = len(args) == 1 || store == defaultSource; d.defaultStore {
 		if store, err = defaultStore(d.mountpoint); err != nil {
 			return err
 		}
 	}
-	d.store, err = mounttable.Resolve(store)
+	if d.store, err = mounttable.Resolve(store); err == nil && filepath.Dir(d.store) == "/dev" && d.store != "/dev/shm" {
+		return fmt.Errorf("a store is a folder, and not a device such as %s; mount the disk first, and name a folder on it", d.store)
+	}
 	return err
 }
 
@@ -86,7 +109,7 @@ func defaultStore(mountpoint string) (string, error) {
 }
 
 // spawn runs the same command again in the background, and waits until it has mounted or failed.
-func spawn(d *daemon, optionLists []string) error {
+func spawn(d *daemon) error {
 	program, err := os.Executable()
 	if err != nil {
 		return err
@@ -95,11 +118,12 @@ func spawn(d *daemon, optionLists []string) error {
 	if err != nil {
 		return err
 	}
-	args := []string{"mount", "--foreground", "--options=" + strings.Join(optionLists, ",")}
+	args := []string{"mount", "--foreground", "--options=" + strings.Join(d.optionLists, ",")}
 	if !d.defaultStore {
 		args = append(args, d.store)
 	}
 	child := exec.Command(program, append(args, d.mountpoint)...)
+	child.Args[0] = "gpufs"
 	child.Dir, child.Env, child.ExtraFiles = "/", append(os.Environ(), readyVariable+"=1"), []*os.File{toCommand}
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := errors.Join(child.Start(), toCommand.Close()); err != nil {

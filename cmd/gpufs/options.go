@@ -2,9 +2,11 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
+	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -16,30 +18,36 @@ import (
 	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/gpu"
 	"github.com/gpufs/gpufs/internal/policy"
+	"github.com/gpufs/gpufs/internal/spelling"
 	"github.com/gpufs/gpufs/volume"
 )
 
-const optionsHelp = `Options:
-  engine=auto|gpu|cpu     where to compress; gpu refuses to mount without one (auto)
-  device=N                which GPU (0)
-  codec=zstd|lz4|deflate|none   how to store new blocks (zstd)
-  level=1..9              higher is smaller and slower (3)
-  filter=auto|none        split arrays of numbers into byte planes (auto)
-  block_size=4K..64K      of a new store (64K)
-  memory=SIZE             for buffers and cache (1G)
-  gpu_memory=SIZE         on the GPU, besides the driver's context (512M)
-  io=auto|cached|direct   use of the kernel's page cache (auto)
-  ro, allow_other, nosuid, nodev, noexec, and mount(8)'s other usual ones`
+const optionsHelp = `Mount options:
+
+    engine=auto|gpu|cpu     where to compress; gpu refuses to mount without one (auto)
+    device=N                which GPU (0)
+    codec=NAME[:LEVEL]      zstd, lz4, deflate or none, for new blocks (zstd)
+    compress=NAME[:LEVEL]   the same, in the words of btrfs
+    level=1..9              higher is smaller and slower (3)
+    filter=auto|none        split arrays of numbers into byte planes (auto)
+    block_size=4K..64K      of a new store (64K)
+    max_size=SIZE           a cap on the store (none)
+    memory=SIZE             for buffers and cache (1G)
+    gpu_memory=SIZE         on the GPU, besides the driver's context (512M)
+    io=auto|cached|direct   use of the kernel's page cache (auto)
+    metrics=[HOST:]PORT     serve Prometheus metrics; without HOST, on loopback (off)
+    ro, allow_other, nosuid, nodev, noexec, sync, and mount(8)'s other usual ones`
 
 type mountOptions struct {
-	engine            string
-	device            int
-	setting           codec.Setting
-	blockSize         int // zero unless it was given
-	memory, gpuMemory int
-	io                fs.IOMode
-	allowOther        bool
-	flags             uintptr
+	engine             string
+	device             int
+	setting            codec.Setting
+	blockSize, maxSize int // zero unless given
+	memory, gpuMemory  int
+	io                 fs.IOMode
+	metrics            string // an address to listen on
+	allowOther         bool
+	flags              uintptr
 }
 
 func defaultOptions() mountOptions {
@@ -58,35 +66,64 @@ var valueOptions = map[string]func(o *mountOptions, value string) error{
 	},
 	"device": func(o *mountOptions, value string) error { return parseNumber(&o.device, value) },
 	"level":  settingOption("level"), "codec": settingOption("codec"), "filter": settingOption("filter"),
+	"compress": btrfsOption, "compress_force": btrfsOption,
 	"block_size": func(o *mountOptions, value string) error {
 		return cmp.Or(parseSize(&o.blockSize, value, 0), blockstore.CheckBlockSize(o.blockSize))
 	},
+	"max_size":   func(o *mountOptions, value string) error { return parseSize(&o.maxSize, value, 16<<20) },
 	"memory":     func(o *mountOptions, value string) error { return parseSize(&o.memory, value, volume.MinMemory) },
 	"gpu_memory": func(o *mountOptions, value string) error { return parseSize(&o.gpuMemory, value, 32<<20) },
+	"metrics":    func(o *mountOptions, value string) error { return parseAddress(&o.metrics, value) },
 }
 
 func settingOption(key string) func(*mountOptions, string) error {
-	return func(o *mountOptions, value string) error { return policy.Apply(&o.setting, key, value) }
+	return func(o *mountOptions, value string) error {
+		for _, c := range policy.Expand(key, value) {
+			if err := policy.Apply(&o.setting, c.Key, c.Value); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+// btrfsOption takes each of btrfs's codecs and levels for the nearest of ours.
+func btrfsOption(o *mountOptions, value string) error {
+	name, level, hasLevel := strings.Cut(value, ":")
+	value = cmp.Or(map[string]string{"": "zstd", "zlib": "deflate", "lzo": "lz4", "no": "none"}[name], name)
+	if n, err := strconv.Atoi(level); err == nil && -15 <= n && n <= 15 {
+		level = strconv.Itoa(min(max(cmp.Or(n, codec.DefaultLevel), codec.MinLevel), codec.MaxLevel))
+	}
+	if hasLevel {
+		value += ":" + level
+	}
+	return settingOption("codec")(o, value)
 }
 
 // mountFlags each have a word that sets them, and one that clears them.
 var mountFlags = map[uintptr][2]string{
-	syscall.MS_RDONLY: {"ro", "rw"}, syscall.MS_NOSUID: {"nosuid", "suid"},
-	syscall.MS_NODEV: {"nodev", "dev"}, syscall.MS_NOEXEC: {"noexec", "exec"},
+	syscall.MS_RDONLY: {"ro", "rw"}, syscall.MS_NOSUID: {"nosuid", "suid"}, syscall.MS_NODEV: {"nodev", "dev"},
+	syscall.MS_NOEXEC: {"noexec", "exec"}, syscall.MS_SYNCHRONOUS: {"sync", "async"},
 }
 
 // Words that are for mount(8) itself, or that ask for what gpufs does anyway or leaves undone: it keeps no access times.
 var ignoredOptions = []string{
-	"", "defaults", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner", "group", "comment",
-	"async", "default_permissions", "atime", "noatime", "diratime", "nodiratime", "relatime", "norelatime",
-	"lazytime", "nolazytime",
+	"defaults", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner", "group", "comment",
+	"default_permissions", "atime", "noatime", "diratime", "nodiratime", "relatime", "norelatime", "strictatime",
+	"nostrictatime", "lazytime", "nolazytime", "noiversion", "nomand", "silent", "loud", "acl", "user_xattr",
+}
+
+var errUnknownOption = errors.New("unknown option")
+
+func splitOptions(lists []string) []string {
+	return strings.FieldsFunc(strings.Join(lists, ","), func(r rune) bool { return r == ',' })
 }
 
 // parseOptions takes comma-separated lists. A later option wins over an earlier one.
 func parseOptions(lists []string) (mountOptions, error) {
 	o := defaultOptions()
-	for option := range strings.SplitSeq(strings.Join(lists, ","), ",") {
-		if err := o.apply(strings.TrimSpace(option)); err != nil {
+	for _, option := range splitOptions(lists) {
+		if err := o.apply(option); err != nil {
 			return o, usageError{err}
 		}
 	}
@@ -94,35 +131,58 @@ func parseOptions(lists []string) (mountOptions, error) {
 }
 
 func (o *mountOptions) apply(option string) error {
-	key, value, _ := strings.Cut(option, "=")
+	option = strings.TrimSpace(option)
+	key, value, assigns := strings.Cut(option, "=")
+	key = strings.ReplaceAll(strings.ToLower(strings.TrimSpace(key)), "-", "_")
 	if set := valueOptions[key]; set != nil {
-		if err := set(o, strings.ToLower(value)); err != nil {
+		if err := set(o, strings.ToLower(strings.TrimSpace(value))); err != nil {
 			return fmt.Errorf("option %s: %w", option, err)
 		}
 		return nil
 	}
+	if option == "" || slices.Contains(ignoredOptions, key) || strings.HasPrefix(key, "x_") {
+		return nil
+	} else if key == "allow_other" && !assigns {
+		o.allowOther = true
+		return nil
+	}
 	for flag, words := range mountFlags {
-		switch option {
-		case words[0]:
-			o.flags |= flag
-			return nil
-		case words[1]:
-			o.flags &^= flag
+		if i := slices.Index(words[:], key); i >= 0 && !assigns {
+			if o.flags &^= flag; i == 0 {
+				o.flags |= flag
+			}
 			return nil
 		}
 	}
-	if option == "allow_other" {
-		o.allowOther = true
-	} else if !slices.Contains(ignoredOptions, key) && !strings.HasPrefix(strings.ToLower(key), "x-") {
-		return fmt.Errorf("unknown option %q; use %s=, ro or allow_other, as gpufs mount --help explains",
-			option, strings.Join(slices.Sorted(maps.Keys(valueOptions)), "=, "))
+	return unknownOption(option, key)
+}
+
+func optionWords() []string {
+	words := append(slices.Sorted(maps.Keys(valueOptions)), "allow_other")
+	for _, flag := range slices.Sorted(maps.Keys(mountFlags)) {
+		words = append(words, mountFlags[flag][0], mountFlags[flag][1])
 	}
-	return nil
+	return words
+}
+
+func unknownOption(option, key string) error {
+	nearest := spelling.Nearest(key, append(optionWords(), ignoredOptions...)...)
+	if valueOptions[nearest] != nil {
+		nearest += "="
+	}
+	if nearest != "" {
+		return fmt.Errorf("%w %q; did you mean %s? gpufs mount --help lists them all", errUnknownOption, option, nearest)
+	}
+	return fmt.Errorf("%w %q; gpufs mount --help lists those there are", errUnknownOption, option)
 }
 
 func choose[T ~string](to *T, value string, choices ...T) error {
-	if !slices.Contains(choices, T(value)) {
-		return fmt.Errorf("use one of %s", strings.Trim(fmt.Sprint(choices), "[]"))
+	words := make([]string, len(choices))
+	for i, choice := range choices {
+		words[i] = string(choice)
+	}
+	if !slices.Contains(words, value) {
+		return errors.New(spelling.Advice(value, words...))
 	}
 	*to = T(value)
 	return nil
@@ -137,11 +197,15 @@ func parseNumber(to *int, value string) error {
 	return nil
 }
 
-// parseSize takes lower-case sizes such as 4096, 64k, 1.5g, 1gb and 1gib. All units are powers of 1024.
+// parseSize takes lower-case sizes such as 4096, 64k, 1.5g, 1gb and 1 gib. All units are powers of 1024.
 func parseSize(to *int, value string, least int) error {
-	digits := strings.TrimRight(value, "kmgtib")
-	suffix := strings.TrimSuffix(strings.TrimSuffix(value[len(digits):], "ib"), "b")
-	unit := slices.Index([]string{"", "k", "m", "g", "t"}, suffix)
+	digits := strings.TrimRight(value, "kmgtpib")
+	suffix := value[len(digits):]
+	if len(suffix) > 1 {
+		suffix = suffix[:1] + strings.TrimPrefix(suffix[1:], "i")
+	}
+	unit := slices.Index([]string{"", "k", "m", "g", "t", "p"}, strings.TrimSuffix(suffix, "b"))
+	digits = strings.TrimSpace(digits)
 	number, err := strconv.ParseFloat(digits, 64)
 	size := math.Ldexp(number, 10*unit)
 	if err != nil || unit < 0 || strings.Trim(digits, "0123456789.") != "" || size > 1<<60 {
@@ -150,5 +214,21 @@ func parseSize(to *int, value string, least int) error {
 	if *to = int(size); *to < least {
 		return fmt.Errorf("that is too little; use %dM or more", least>>20)
 	}
+	return nil
+}
+
+// parseAddress never takes a missing host for all of them.
+func parseAddress(to *string, value string) error {
+	if value == "off" {
+		*to = ""
+		return nil
+	} else if !strings.Contains(value, ":") {
+		value = ":" + value
+	}
+	host, port, err := net.SplitHostPort(value)
+	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
+		return errors.New("use a port such as 9747, or an address such as 0.0.0.0:9747")
+	}
+	*to = net.JoinHostPort(cmp.Or(host, "127.0.0.1"), port)
 	return nil
 }

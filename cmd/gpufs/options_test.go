@@ -6,6 +6,7 @@ import (
 	"testing"
 	"unicode/utf8"
 
+	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpufs/gpufs/codec"
@@ -13,12 +14,12 @@ import (
 )
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]int{"1G": 1 << 30, "1g": 1 << 30, "1GiB": 1 << 30, "64MB": 64 << 20, "1.5G": 3 << 29, "33554432": 32 << 20} {
+	for text, want := range map[string]int{"1G": 1 << 30, "1g": 1 << 30, "1GiB": 1 << 30, "1 Gi": 1 << 30, "64MB": 64 << 20, "1.5G": 3 << 29, "33554432": 32 << 20} {
 		options, err := parseOptions([]string{"memory=" + text})
 		require.NoError(t, err, text)
 		require.Equal(t, want, options.memory, text)
 	}
-	for _, text := range []string{"", "G", "-1G", "1e9", "1GG", "1X", "nan", "1K", "99999999999T"} {
+	for _, text := range []string{"", "G", "-1G", "1e9", "1GG", "99999999ib", "1X", "nan", "1K", "99999999999T"} {
 		_, err := parseOptions([]string{"memory=" + text})
 		require.ErrorAs(t, err, new(usageError), text)
 	}
@@ -31,12 +32,41 @@ func TestLaterOptionsWin(t *testing.T) {
 	require.Equal(t, codec.Setting{Codec: codec.None, Level: 3, Filter: true}, options.setting)
 }
 
+func TestOptionsAsPeopleTypeThem(t *testing.T) {
+	for typed, plain := range map[string]string{
+		"CODEC = Zstd:6": "level=6", "compress=zstd:1": "level=1", "compress-force=zstd:15": "level=9", "compress=zstd:-3": "level=1",
+		"codec=lz4,compress": "", "compress=zlib:0": "codec=deflate", "compress=lzo": "codec=lz4", "compress=no": "codec=none",
+		"Max-Size=1.5T, RO": "max_size=1536G,ro", "metrics=9747": "metrics=127.0.0.1:9747", "metrics=:80": "metrics=127.0.0.1:80",
+		"metrics=[::]:1,metrics=off": "",
+	} {
+		got, err := parseOptions([]string{typed})
+		require.NoError(t, err, typed)
+		want, err := parseOptions([]string{plain})
+		require.NoError(t, err)
+		require.Equal(t, want, got, typed)
+	}
+	for typo, advice := range map[string]string{
+		"egnine=cpu": "mean engine=?", "or": "mean ro?", "allowother": "mean allow_other?", "io=driect": "mean direct?",
+		"filter=non": "mean none?", "noatmie": "mean noatime?", "codec=zstd:x": "not a number", "compress=zstd:16": "1 to 9",
+		"codec=zstd:": "mean zstd?", "ro=0": "mean ro?", "metrics=65536": "use a port", "banana": "lists those there are",
+	} {
+		_, err := parseOptions([]string{typo})
+		require.ErrorContains(t, err, advice, typo)
+	}
+}
+
+func TestEveryCommandHasAnExample(t *testing.T) {
+	for commands := []*cobra.Command{rootCommand()}; len(commands) > 0; commands = append(commands[1:], commands[0].Commands()...) {
+		require.Contains(t, commands[0].Example, commands[0].CommandPath())
+	}
+}
+
 func TestNamesCannotSteerATerminal(t *testing.T) {
 	require.Equal(t, `é "a" \n\x1b[2J\xff\u202e`, printable("é \"a\" \n\x1b[2J\xff\u202e"))
 }
 
 func FuzzOptions(f *testing.F) {
-	f.Add("engine=cpu,block_size=8K,memory=1.5GiB,level=9,ro")
+	f.Add("engine=cpu,block_size=8K,memory=1.5GiB,level=9,ro,compress=zstd:3,metrics=[::1]:9")
 	f.Fuzz(func(t *testing.T, list string) {
 		options, err := parseOptions([]string{list})
 		if err != nil {

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"os"
+	"os/signal"
 	"strings"
 	"sync"
 	"time"
@@ -46,8 +48,21 @@ func (p *progressBar) erase() {
 	}
 }
 
+// tellOverBar is tell while a bar may be on the line.
+func tellOverBar(text string) {
+	if onTerminal() {
+		fmt.Fprint(os.Stderr, "\r\x1b[K")
+	}
+	tell(os.Stderr, text)
+}
+
+// interruptible is for a command that tidies up when the user ends it.
+func interruptible() (context.Context, context.CancelFunc) {
+	return signal.NotifyContext(context.Background(), unix.SIGINT, unix.SIGTERM, unix.SIGHUP)
+}
+
 // follow draws a count until stop is called, which erases it.
-func (p *progressBar) follow(count func() int64) (stop func()) {
+func (p *progressBar) follow(count func() (done, total int64)) (stop func()) {
 	stopping := make(chan struct{})
 	var drawing sync.WaitGroup
 	drawing.Go(func() {
@@ -57,7 +72,7 @@ func (p *progressBar) follow(count func() int64) (stop func()) {
 			case <-stopping:
 				return
 			case <-time.After(redrawInterval):
-				_ = p.update(count(), 0) // never fails
+				_ = p.update(count()) // never fails
 			}
 		}
 	})

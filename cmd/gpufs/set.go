@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/inquiry"
 	"github.com/gpufs/gpufs/internal/policy"
 )
@@ -33,8 +32,8 @@ func setCommand() *cobra.Command {
 				return err
 			}
 			for _, c := range choices {
-				if err := c.store(file.path); err != nil {
-					return fmt.Errorf("cannot set %s of %s: %w", c.key, args[0], withCure(err))
+				if err := storeChoice(file.path, c); err != nil {
+					return fmt.Errorf("cannot set %s of %s: %w", c.Key, args[0], withCure(err))
 				}
 			}
 			return showSetting(file.path, asJSON)
@@ -44,30 +43,28 @@ func setCommand() *cobra.Command {
 	return command
 }
 
-// choice unsets its key if its value is empty.
-type choice struct{ key, value string }
-
-func parseChoices(words []string) (choices []choice, err error) {
-	for _, word := range strings.FieldsFunc(strings.Join(words, ","), func(r rune) bool { return r == ',' }) {
+func parseChoices(words []string) (choices []policy.Choice, err error) {
+	for _, word := range splitOptions(words) {
 		key, value, assigns := strings.Cut(strings.ToLower(strings.TrimSpace(word)), "=")
 		if err = policy.CheckKey(key); err == nil && !assigns {
 			err = fmt.Errorf("write %s=VALUE, or %s= to unset it", key, key)
 		} else if err == nil && value != "" {
-			err = policy.Apply(new(codec.Default()), key, value)
+			err = settingOption(key)(new(defaultOptions()), value)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", word, err)
 		}
-		choices = append(choices, choice{key, value})
+		choices = append(choices, policy.Expand(key, value)...)
 	}
 	return choices, nil
 }
 
-func (c choice) store(path string) error {
-	if c.value != "" {
-		return unix.Setxattr(path, policy.XattrPrefix+c.key, []byte(c.value), 0)
+// storeChoice unsets a key whose value is empty.
+func storeChoice(path string, c policy.Choice) error {
+	if c.Value != "" {
+		return unix.Setxattr(path, policy.XattrPrefix+c.Key, []byte(c.Value), 0)
 	}
-	if err := unix.Removexattr(path, policy.XattrPrefix+c.key); !errors.Is(err, unix.ENODATA) {
+	if err := unix.Removexattr(path, policy.XattrPrefix+c.Key); !errors.Is(err, unix.ENODATA) {
 		return err
 	}
 	return nil

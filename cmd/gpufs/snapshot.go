@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/spelling"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -47,14 +48,16 @@ func snapshotCommand() *cobra.Command {
 		Long: "A snapshot is one instant of the whole volume. It can be read under MOUNTPOINT/.snapshots/NAME.\n" +
 			"Snapshots are for the mount's owner and root.",
 		Example: "  gpufs snapshot create /mnt/x monday\n  cp /mnt/x/.snapshots/monday/notes /mnt/x/\n  gpufs snapshot delete /mnt/x monday",
-		Args:    cobra.NoArgs,
-		RunE: func(*cobra.Command, []string) error {
+		RunE: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return usageError{fmt.Errorf("unknown command %q; %s", args[0], spelling.Advice(args[0], "create", "list", "restore", "delete"))}
+			}
 			return usageError{errors.New("say what to do: gpufs snapshot create, list, restore or delete")}
 		},
 	}
 	var call snapshotCall
-	add := func(use, short string, args cobra.PositionalArgs, run func(snapshotCall) error) {
-		sub := &cobra.Command{Use: use, Short: short, Args: args, RunE: func(_ *cobra.Command, args []string) (err error) {
+	add := func(use, example, short string, args cobra.PositionalArgs, run func(snapshotCall) error) {
+		sub := &cobra.Command{Use: use, Short: short, Example: "  gpufs snapshot " + example, Args: args, RunE: func(_ *cobra.Command, args []string) (err error) {
 			if len(args) > 1 {
 				if call.name = args[1]; volume.CheckSnapshotName(call.name) != nil {
 					return usageError{volume.CheckSnapshotName(call.name)}
@@ -68,11 +71,15 @@ func snapshotCommand() *cobra.Command {
 		jsonFlag(sub, &call.asJSON)
 		command.AddCommand(sub)
 	}
-	add("create MOUNTPOINT [NAME]", "Keep the volume as it is now; without NAME, under the time", cobra.RangeArgs(1, 2), snapshotCall.create)
-	add("list MOUNTPOINT", "Show each snapshot's time, and the space that only it holds", cobra.ExactArgs(1), snapshotCall.list)
-	add("restore MOUNTPOINT NAME", "Go back to a snapshot, first keeping the present as another; the mount must not be in use",
+	add("create MOUNTPOINT [NAME]", "create /mnt/x monday",
+		"Keep the volume as it is now; without NAME, under the time", cobra.RangeArgs(1, 2), snapshotCall.create)
+	add("list MOUNTPOINT", "list /mnt/x",
+		"Show each snapshot's time, and the space that only it holds", cobra.ExactArgs(1), snapshotCall.list)
+	add("restore MOUNTPOINT NAME", "restore /mnt/x monday",
+		"Go back to a snapshot, first keeping the present as another; the mount must not be in use",
 		cobra.ExactArgs(2), snapshotCall.restore)
-	add("delete MOUNTPOINT NAME", "Delete a snapshot, and free what only it holds", cobra.ExactArgs(2), snapshotCall.delete)
+	add("delete MOUNTPOINT NAME", "delete /mnt/x monday",
+		"Delete a snapshot, and free what only it holds", cobra.ExactArgs(2), snapshotCall.delete)
 	return command
 }
 

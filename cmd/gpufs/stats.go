@@ -1,9 +1,11 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,6 +21,7 @@ type stats struct {
 	Store      string `json:"store"`
 	PID        int    `json:"pid"`
 	Log        string `json:"log"`
+	Metrics    string `json:"metrics"`
 	ReadOnly   bool   `json:"read_only"`
 	Failure    string `json:"failure"`
 
@@ -32,11 +35,27 @@ type stats struct {
 	FreeBytes    int64   `json:"free_bytes"`
 	Ratio        float64 `json:"ratio"`
 
+	WrittenBytes int64        `json:"written_bytes"`
+	ReadBytes    int64        `json:"read_bytes"`
+	Commits      int64        `json:"commits"`
+	Buffer       bufferStats  `json:"buffer"`
+	Cleaner      cleanerStats `json:"cleaner"`
+
 	Engine string     `json:"engine"`
 	Codec  string     `json:"codec"`
 	Level  int        `json:"level"`
 	GPU    gpuStats   `json:"gpu"`
 	CPU    blockStats `json:"cpu"`
+}
+
+type bufferStats struct {
+	UsedBytes int64 `json:"used_bytes"`
+	SizeBytes int64 `json:"size_bytes"`
+}
+
+type cleanerStats struct {
+	MovedBytes   int64 `json:"moved_bytes"`
+	RemovedBytes int64 `json:"removed_bytes"`
 }
 
 type blockStats struct {
@@ -63,12 +82,14 @@ type gpuStats struct {
 }
 
 func statsOf(s control.Status) stats {
-	u, e, d := s.Usage, s.Engine, s.Engine.Device
+	u, a, e, d := s.Usage, s.Activity, s.Engine, s.Engine.Device
 	out := stats{
-		Mountpoint: s.Mountpoint, Store: s.Store, PID: s.PID, Log: s.Log,
+		Mountpoint: s.Mountpoint, Store: s.Store, PID: s.PID, Log: s.Log, Metrics: s.Metrics,
 		ReadOnly: s.ReadOnly || s.Failure != "", Failure: s.Failure,
 		Inodes: u.Inodes, Snapshots: u.Snapshots, BlockSize: u.BlockSize, LogicalBytes: u.LogicalBytes, StoredBytes: u.StoredBytes,
 		DiskBytes: u.DiskBytes, ReserveBytes: u.ReserveBytes, FreeBytes: u.FreeBytes, Ratio: ratioOf(u.LogicalBytes, u.StoredBytes),
+		WrittenBytes: a.BytesWritten, ReadBytes: a.BytesRead, Commits: a.Commits,
+		Buffer: bufferStats{a.BufferedBytes, a.BufferBytes}, Cleaner: cleanerStats{a.BytesMoved, a.BytesRemoved},
 		Engine: "cpu", Codec: s.Codec, Level: s.Level, CPU: blockStats{e.CPU.Compressed, e.CPU.Decompressed},
 		GPU: gpuStats{
 			Name: e.GPUName, Problem: e.Problem, blockStats: blockStats{e.GPU.Compressed, e.GPU.Decompressed},
@@ -93,16 +114,25 @@ func ratioOf(logical, stored int64) float64 {
 }
 
 func statsCommand() *cobra.Command {
-	var asJSON bool
+	var w watch
+	var watching bool
+	var seconds float64
 	command := &cobra.Command{
-		Use:     "stats [TARGET]",
-		Short:   "Show sizes, the ratio and what the GPU has done",
-		Long:    "Show sizes, the ratio and what the GPU has done.\nTARGET is a path in a mount, or a store. Without it, every mount is shown.",
-		Example: "  gpufs stats\n  gpufs stats /mnt/x --json",
+		Use:   "stats [TARGET]",
+		Short: "Show sizes, the ratio and what the GPU has done",
+		Long: "Show sizes, the ratio and what the GPU has done.\nTARGET is a path in a mount, or a store. Without it, every mount is shown.\n\n" +
+			"With --watch, each line has the bytes written and read in a second, the ratio, the GPU's share of the blocks,\n" +
+			"the fill of the write buffer, and the bytes that the cleaner moved and freed in a second.",
+		Example: "  gpufs stats\n  gpufs stats /mnt/x --json\n  gpufs stats /mnt/x --watch",
 		Args:    cobra.MaximumNArgs(1),
-		RunE: func(_ *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return showAllStats(asJSON)
+		RunE: func(c *cobra.Command, args []string) error {
+			if w.interval = time.Duration(seconds * float64(time.Second)); w.interval < 10*time.Millisecond || w.count < 0 {
+				return usageError{errors.New("use an --interval of 0.01 seconds or more, and a --count of 1 or more")}
+			}
+			if watching || c.Flags().Changed("interval") || w.count > 0 {
+				return watchStats(w, args)
+			} else if len(args) == 0 {
+				return showAllStats(w.asJSON)
 			}
 			t, err := findTarget(args[0])
 			if err != nil {
@@ -111,15 +141,35 @@ func statsCommand() *cobra.Command {
 			s, err := t.stats()
 			if err != nil {
 				return err
-			} else if asJSON {
+			} else if w.asJSON {
 				return printJSON(s)
 			}
 			s.print()
 			return nil
 		},
 	}
-	command.Flags().BoolVar(&asJSON, "json", false, "print JSON: an object, or without TARGET an array")
+	command.Flags().BoolVar(&w.asJSON, "json", false, "print JSON: an object, without TARGET an array, and with --watch an object to a line")
+	command.Flags().BoolVarP(&watching, "watch", "w", false, "print a line at each interval")
+	command.Flags().Float64Var(&seconds, "interval", 1, "seconds between lines")
+	command.Flags().IntVar(&w.count, "count", 0, "end after so many intervals")
 	return command
+}
+
+func watchStats(w watch, args []string) error {
+	if len(args) == 0 {
+		daemons, err := ownDaemons()
+		if err == nil && len(daemons) == 0 {
+			err = errors.New("you have no gpufs mounts to watch; run gpufs mount first")
+		}
+		return errors.Join(err, w.run(daemons))
+	}
+	t, err := findTarget(args[0])
+	if err != nil {
+		return err
+	} else if t.daemon == nil {
+		return fmt.Errorf("%s is not mounted, so there is nothing to watch; gpufs stats lists the mounts", t.store)
+	}
+	return w.run([]*control.Daemon{t.daemon})
 }
 
 func (t target) stats() (stats, error) {
@@ -152,22 +202,38 @@ func currentStatus(daemon *control.Daemon) control.Status {
 	return daemon.Status
 }
 
-func showAllStats(asJSON bool) error {
+// ownMounts lists those that this user may control, each filesystem once.
+func ownMounts() ([]mounttable.Mount, error) {
 	mounts, err := mounttable.All()
-	if err != nil {
-		return err
-	}
-	all, seen := []stats{}, map[uint64]bool{}
-	for _, m := range mounts {
-		if seen[m.Device] || m.Owner != os.Geteuid() && os.Geteuid() != 0 {
-			continue
-		}
+	seen := map[uint64]bool{}
+	return slices.DeleteFunc(mounts, func(m mounttable.Mount) bool {
+		again := seen[m.Device]
 		seen[m.Device] = true
+		return again || m.Owner != os.Geteuid() && os.Geteuid() != 0
+	}), err
+}
+
+// ownDaemons tells the user of those that do not answer.
+func ownDaemons() (daemons []*control.Daemon, err error) {
+	mounts, err := ownMounts()
+	for _, m := range mounts {
 		if daemon, err := control.ForMount(m); err != nil {
 			tell(os.Stderr, unreachable(m, err).Error())
 		} else {
-			all = append(all, statsOf(currentStatus(daemon)))
+			daemons = append(daemons, daemon)
 		}
+	}
+	return daemons, err
+}
+
+func showAllStats(asJSON bool) error {
+	daemons, err := ownDaemons()
+	if err != nil {
+		return err
+	}
+	all := []stats{}
+	for _, daemon := range daemons {
+		all = append(all, statsOf(currentStatus(daemon)))
 	}
 	if asJSON {
 		return printJSON(all)
@@ -192,6 +258,9 @@ func (s stats) print() {
 		row("mount", fmt.Sprintf("%s (pid %d)", s.Mountpoint, s.PID))
 		row("store", s.Store)
 		row("log", s.Log)
+	}
+	if s.Metrics != "" {
+		row("metrics", s.Metrics)
 	}
 	if s.Failure != "" {
 		row("READ-ONLY", s.Failure)

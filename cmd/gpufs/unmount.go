@@ -18,26 +18,34 @@ func unmountCommand() *cobra.Command {
 		Use:     "unmount MOUNTPOINT",
 		Aliases: []string{"umount"},
 		Short:   "Unmount, and return once everything is durable",
+		Long:    "Unmount, and return once everything is durable and the daemon has gone.\nIf the mount is busy, fail and name the processes that use it.",
 		Example: "  gpufs unmount /mnt/x",
 		Args:    cobra.ExactArgs(1),
-		RunE:    func(_ *cobra.Command, args []string) error { return unmount(args[0]) },
+		RunE:    func(_ *cobra.Command, args []string) error { return unmount(args[0], false) },
 	}
 }
 
-func unmount(path string) error {
+func mountAt(path string) (mounttable.Mount, error) {
 	path, err := mounttable.Resolve(path)
 	if err != nil {
-		return err
+		return mounttable.Mount{}, err
 	}
 	m, found, err := mounttable.At(path)
+	if err == nil && !found {
+		err = fmt.Errorf("%s is not a gpufs mountpoint; gpufs stats lists those there are", path)
+	}
+	return m, err
+}
+
+// unmount detaches a busy mount if it is lazy.
+func unmount(path string, lazy bool) error {
+	m, err := mountAt(path)
 	if err != nil {
 		return err
-	} else if !found {
-		return fmt.Errorf("%s is not a gpufs mountpoint; gpufs stats lists those there are", path)
 	}
 	daemon, err := control.ForMount(m)
 	if errors.Is(err, control.ErrNoDaemon) && m.IsStale() {
-		tell(os.Stderr, "warning: the daemon of "+path+" was dead; changes in its last 5 seconds without fsync may be lost")
+		tell(os.Stderr, "warning: the daemon of "+m.Point+" was dead; changes in its last 5 seconds without fsync may be lost")
 		return m.Detach()
 	} else if err != nil {
 		return unreachable(m, err)
@@ -50,7 +58,10 @@ func unmount(path string) error {
 	defer exit.Close()
 	// Opened now, it cannot come to mean another process. Without it, the daemon is only a moment from its end.
 	process, processErr := unix.PidfdOpen(daemon.Status.PID, 0)
-	if err := m.Unmount(); err != nil {
+	if err = m.Unmount(); err != nil && lazy {
+		err = m.Detach()
+	}
+	if err != nil {
 		return err
 	}
 	gone, err := awaitExit(daemon, exit)
@@ -87,7 +98,7 @@ func awaitExit(daemon *control.Daemon, exit *control.Call) (gone bool, err error
 		return true, <-outcome
 	}
 	if err == nil {
-		tell(os.Stderr, fmt.Sprintf("all is durable, but pid %d stays to serve a bind mount or a container", daemon.Status.PID))
+		tell(os.Stderr, fmt.Sprintf("all is durable, but pid %d stays to serve a bind mount, a container or open files", daemon.Status.PID))
 	}
 	return false, err
 }

@@ -52,6 +52,8 @@ type Request struct {
 type Status struct {
 	PID                    int
 	Mountpoint, Store, Log string
+	Metrics                string // their URL
+	Options                []string
 	Device                 uint64
 	// Finishing daemons have lost their mount, and are closing their store.
 	Finishing bool
@@ -60,6 +62,7 @@ type Status struct {
 	Codec     string
 	Level     int
 	Usage     volume.Usage
+	Activity  volume.Activity
 	Engine    engine.Status
 }
 

@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"sync"
 	"unsafe"
@@ -30,6 +29,8 @@ type result int32
 type library struct {
 	init            func(flags uint32) result
 	errorString     func(r result, text **byte) result
+	driverVersion   func(version *int32) result
+	memoryInfo      func(free, total *int) result
 	deviceCount     func(count *int32) result
 	deviceGet       func(device *int32, ordinal int32) result
 	deviceName      func(name *byte, size int32, device int32) result
@@ -70,11 +71,13 @@ func resolve[F any](r *resolver, function *F, name string) {
 var loadLibrary = sync.OnceValues(func() (*library, error) {
 	handle, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW|purego.RTLD_GLOBAL)
 	if err != nil {
-		return nil, errors.New("no NVIDIA driver is installed (libcuda.so.1 does not load)")
+		return nil, ErrNoDriver
 	}
 	l, r := new(library), &resolver{handle: handle}
 	resolve(r, &l.init, "cuInit")
 	resolve(r, &l.errorString, "cuGetErrorString")
+	resolve(r, &l.driverVersion, "cuDriverGetVersion")
+	resolve(r, &l.memoryInfo, "cuMemGetInfo_v2")
 	resolve(r, &l.deviceCount, "cuDeviceGetCount")
 	resolve(r, &l.deviceGet, "cuDeviceGet")
 	resolve(r, &l.deviceName, "cuDeviceGetName")
@@ -104,22 +107,29 @@ func (l *library) check(doing string, r result) error {
 		return nil
 	}
 	var text *byte
-	if l.errorString(r, &text) != 0 || text == nil {
-		return fmt.Errorf("%s: CUDA error %d", doing, r)
+	if l.errorString(r, &text) != 0 {
+		text = nil
 	}
-	return fmt.Errorf("%s: %s (CUDA error %d)", doing, unix.BytePtrToString(text), r)
+	return &Error{Doing: doing, Text: unix.BytePtrToString(text), Code: int(r)}
 }
 
-// findCard starts the driver, and describes the numbered device if the kernels can run on it.
-func (l *library) findCard(ordinal int) (device int32, card Card, err error) {
-	if err := l.check("starting the NVIDIA driver", l.init(0)); err != nil {
-		return 0, card, err
-	}
+// countDevices starts the driver.
+func (l *library) countDevices() (int, error) {
 	var count int32
-	if err := l.check("counting GPUs", l.deviceCount(&count)); err != nil {
+	err := l.check("starting the NVIDIA driver", l.init(0))
+	if err == nil {
+		err = l.check("counting GPUs", l.deviceCount(&count))
+	}
+	return int(count), err
+}
+
+// findCard describes the numbered device if the kernels can run on it.
+func (l *library) findCard(ordinal int) (device int32, card Card, err error) {
+	count, err := l.countDevices()
+	if err != nil {
 		return 0, card, err
 	}
-	if ordinal < 0 || ordinal >= int(count) {
+	if ordinal < 0 || ordinal >= count {
 		return 0, card, fmt.Errorf("there is no device %d: the driver shows %d, numbered from 0", ordinal, count)
 	}
 	err = l.check("finding the GPU", l.deviceGet(&device, int32(ordinal)))
@@ -137,7 +147,7 @@ func (l *library) findCard(ordinal int) (device int32, card Card, err error) {
 	}
 	major, minor := attribute(attributeCapabilityMajor), attribute(attributeCapabilityMinor)
 	if err == nil && 10*major+minor < oldestCapability {
-		err = fmt.Errorf("%s has compute capability %d.%d, and the kernels need 7.5", card.Name, major, minor)
+		err = fmt.Errorf("%s has compute capability %d.%d, and %w", card.Name, major, minor, ErrTooOld)
 	}
 	return device, card, err
 }

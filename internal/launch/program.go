@@ -128,6 +128,11 @@ func (p *Program) Scratch(jobs int) (bytes int) {
 	return bytes
 }
 
+// Occupancy says how many thread blocks a multiprocessor holds, of how many threads.
+func (k *Kernel) Occupancy() string {
+	return fmt.Sprintf("%dx%d", k.shape.Blocks/k.context.Card().Multiprocessors, k.shape.Threads)
+}
+
 func (k *Kernel) scratch(jobs int) int { return min(jobs, k.shape.Blocks) * k.scratchBytes }
 
 // Start queues the kernel on a stream. The batch is not empty.

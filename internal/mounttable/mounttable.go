@@ -122,11 +122,15 @@ func (m Mount) Unmount() error {
 // Detach takes the mount out of sight even if it is in use.
 func (m Mount) Detach() error { return m.unmount(unix.MNT_DETACH, "-uz") }
 
+// Abort is Detach, and for root also cuts the daemon off: the calls that wait for it fail.
+func (m Mount) Abort() error { return m.unmount(unix.MNT_FORCE|unix.MNT_DETACH, "-uz") }
+
 func (m Mount) unmount(flags int, helperFlags string) error {
 	if os.Geteuid() == 0 {
 		if err := unix.Unmount(m.Point, flags|unix.UMOUNT_NOFOLLOW); err != nil {
 			return fmt.Errorf("cannot unmount %s: %w", m.Point, err)
 		}
+		m.forgetHelper()
 		return nil
 	}
 	helper := exec.Command("fusermount3", helperFlags, "--", m.Point)

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/spelling"
 )
 
 // XattrPrefix and a key make the extended attribute in which a file or directory keeps its choice.
@@ -17,12 +18,31 @@ const XattrPrefix = "user.gpufs."
 // Keys are the parts of a setting.
 var Keys = [...]string{"codec", "level", "filter"}
 
+// Words are the values of the keys that take no number.
+var Words = map[string][]string{
+	"codec":  {codec.Zstd.String(), codec.LZ4.String(), codec.Deflate.String(), codec.None.String()},
+	"filter": {"auto", "none"},
+}
+
+// Choice is a value for one key.
+type Choice struct{ Key, Value string }
+
+// Expand takes codec=zstd:3 for a codec and a level.
+func Expand(key, value string) []Choice {
+	if name, level, _ := strings.Cut(value, ":"); key == "codec" && name != "" && level != "" {
+		return []Choice{{key, name}, {"level", level}}
+	}
+	return []Choice{{key, value}}
+}
+
 // Apply changes one part of a setting. The value may be in any letter case.
 func Apply(s *codec.Setting, key, value string) (err error) {
 	switch value = strings.ToLower(value); key {
 	case "codec":
-		s.Codec, err = codec.Parse(value)
-		return err
+		if s.Codec, err = codec.Parse(value); err != nil {
+			return fmt.Errorf("unknown codec %q; %s", value, spelling.Advice(value, Words[key]...))
+		}
+		return nil
 	case "level":
 		level, err := strconv.ParseUint(value, 10, 31)
 		if err != nil {
@@ -32,7 +52,7 @@ func Apply(s *codec.Setting, key, value string) (err error) {
 		return s.Check()
 	case "filter":
 		if s.Filter = value == "auto"; !s.Filter && value != "none" {
-			return errors.New("use one of auto none")
+			return errors.New(spelling.Advice(value, Words[key]...))
 		}
 		return nil
 	}
@@ -42,7 +62,7 @@ func Apply(s *codec.Setting, key, value string) (err error) {
 // CheckKey returns an error that says which keys there are.
 func CheckKey(key string) error {
 	if !slices.Contains(Keys[:], key) {
-		return fmt.Errorf("unknown key %q; use one of %s", key, strings.Join(Keys[:], ", "))
+		return fmt.Errorf("unknown key %q; %s", key, spelling.Advice(key, Keys[:]...))
 	}
 	return nil
 }

@@ -1,5 +1,3 @@
-// Package treecopy copies a tree as cp -a does, in parallel, with the caller's own permissions. It moves data with
-// copy_file_range, so within a mount the copy shares its source's blocks.
 package treecopy
 
 import (
@@ -10,19 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
-	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
-
-const workers = 8
-
-// Counts may be read while a copy runs.
-type Counts struct {
-	Files, Bytes atomic.Int64
-}
 
 // item is a file of any type, and where its copy goes.
 type item struct {
@@ -38,29 +26,20 @@ type copier struct {
 	firstNames  map[uint64]string
 }
 
-// Copy makes a copy under a name that does not exist. It leaves out what is mounted inside the tree. After an error
-// part of the copy may be there.
-func Copy(ctx context.Context, from, to string, counts *Counts) error {
+// Clone makes a copy under a name that does not exist. It moves data with copy_file_range, so within a mount the copy
+// shares its source's blocks. After an error part of the copy may be there.
+func Clone(ctx context.Context, from, to string, counts *Counts) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	c := copier{counts: counts, firstNames: map[uint64]string{}}
-	queue := make(chan item, 256)
-	var working sync.WaitGroup
-	for range workers {
-		working.Go(func() {
-			for file := range queue {
-				if ctx.Err() != nil {
-					continue
-				}
-				if err := c.copyFile(ctx, file); err != nil {
-					fail(err)
-				}
+	var err error
+	fanOut(ctx, func(send func(item)) { err = c.walk(ctx, from, to, send) }, func(files func(func(item) bool)) {
+		for file := range files {
+			if err := c.copyFile(ctx, file); err != nil {
+				fail(err)
 			}
-		})
-	}
-	err := c.walk(ctx, from, to, queue)
-	close(queue)
-	working.Wait()
+		}
+	})
 
 	err = cmp.Or(context.Cause(ctx), err)
 	for i := 0; i < len(c.links) && err == nil; i++ {
@@ -68,13 +47,13 @@ func Copy(ctx context.Context, from, to string, counts *Counts) error {
 	}
 	for _, directory := range slices.Backward(c.directories) {
 		if err == nil {
-			err = copyAttributes(directory)
+			err = c.copyAttributes(directory)
 		}
 	}
 	return err
 }
 
-func (c *copier) walk(ctx context.Context, from, to string, queue chan<- item) error {
+func (c *copier) walk(ctx context.Context, from, to string, send func(item)) error {
 	var device uint64
 	return filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
 		file := item{from: path, to: to + path[len(from):]}
@@ -96,17 +75,10 @@ func (c *copier) walk(ctx context.Context, from, to string, queue chan<- item) e
 			if file.stat.Nlink > 1 {
 				c.firstNames[file.stat.Ino] = file.to
 			}
-			queue <- file
+			send(file)
 		}
 		return nil
 	})
-}
-
-func failed(doing, path string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return &fs.PathError{Op: doing, Path: path, Err: err}
 }
 
 func (c *copier) copyFile(ctx context.Context, file item) (err error) {
@@ -124,7 +96,7 @@ func (c *copier) copyFile(ctx context.Context, file item) (err error) {
 	if err != nil {
 		return err
 	}
-	return copyAttributes(file)
+	return c.copyAttributes(file)
 }
 
 func (c *copier) copyData(ctx context.Context, file item) (err error) {
@@ -159,57 +131,22 @@ func (c *copier) copyData(ctx context.Context, file item) (err error) {
 	return err
 }
 
-// copyAttributes passes over an owner or a privileged attribute that the caller may not set.
-func copyAttributes(file item) error {
-	s, mode := &file.stat, file.stat.Mode&^unix.S_IFMT
-	if err := unix.Lchown(file.to, int(s.Uid), int(s.Gid)); errors.Is(err, unix.EPERM) {
-		// The group alone may be allowed.
-		_ = unix.Lchown(file.to, -1, int(s.Gid))
-		mode &^= unix.S_ISUID | unix.S_ISGID
-	} else if err != nil {
-		return failed("change the owner of", file.to, err)
-	}
-	if err := copyXattrs(file); err != nil {
+func (c *copier) copyAttributes(file item) error {
+	source, err := os.OpenFile(file.from, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
 		return err
 	}
-	if s.Mode&unix.S_IFMT != unix.S_IFLNK {
-		if err := unix.Chmod(file.to, mode); err != nil {
-			return failed("change the mode of", file.to, err)
-		}
-	}
-	times := []unix.Timespec{s.Atim, s.Mtim}
-	return failed("set the times of", file.to, unix.UtimesNanoAt(unix.AT_FDCWD, file.to, times, unix.AT_SYMLINK_NOFOLLOW))
-}
-
-func copyXattrs(file item) error {
-	names, err := sized(func(room []byte) (int, error) { return unix.Llistxattr(file.from, room) })
+	defer discard(source)
+	target, err := os.OpenFile(file.to, unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return failed("list the attributes of", file.from, err)
+		return err
 	}
-	// An ACL can take away the permission to set the others, and "user." sorts after "system.".
-	sorted := strings.FieldsFunc(string(names), func(r rune) bool { return r == 0 })
-	slices.Sort(sorted)
-	for _, name := range slices.Backward(sorted) {
-		value, err := sized(func(room []byte) (int, error) { return unix.Lgetxattr(file.from, name, room) })
-		if err == nil {
-			err = unix.Lsetxattr(file.to, name, value, 0)
-		}
-		if err != nil && !errors.Is(err, unix.EPERM) {
-			return failed("copy attribute "+name+" of", file.from, err)
-		}
+	defer discard(target)
+	a, _, err := readAttributes(source)
+	if err != nil {
+		return err
 	}
-	return nil
-}
-
-// sized asks for a value's size, and then for the value.
-func sized(get func(room []byte) (int, error)) ([]byte, error) {
-	size, err := get(nil)
-	if err != nil || size == 0 {
-		return nil, err
-	}
-	value := make([]byte, size)
-	size, err = get(value)
-	return value[:max(size, 0)], err
+	return c.counts.applyAndCount(a, target)
 }
 
 // Remove deletes a copy, whatever modes its directories have been given.

@@ -1,0 +1,123 @@
+package blockstore
+
+import (
+	"fmt"
+	"sync"
+	"syscall"
+)
+
+// Capped is a Disk that is full when the store has reached a size.
+//
+// The reserve never grows past the cap, so nothing more is accepted then. A write is refused only while there is a
+// reserve to give up in its place. So a store that is larger than its cap can still delete its way down.
+type Capped struct {
+	Disk
+	limit  int64
+	others func() int64
+
+	mu          sync.Mutex // guards all below
+	sizes       map[Name]int64
+	files, held int64
+}
+
+var errCap = fmt.Errorf("the store has reached its max_size: %w", syscall.ENOSPC)
+
+// Cap limits a disk whose reserve is so large now. others returns the size of what else belongs to the store.
+func Cap(disk Disk, limit, reserved int64, others func() int64) (*Capped, error) {
+	c := &Capped{Disk: disk, limit: limit, others: others, held: reserved, sizes: map[Name]int64{}}
+	for _, kind := range Kinds {
+		sizes, err := disk.List(kind)
+		if err != nil {
+			return nil, err
+		}
+		for number, size := range sizes {
+			c.resize(Name{kind, number}, size)
+		}
+	}
+	return c, nil
+}
+
+func (c *Capped) resize(name Name, size int64) {
+	c.files += wholeBlocks(size) - c.sizes[name]
+	if c.sizes[name] = wholeBlocks(size); size == 0 {
+		delete(c.sizes, name)
+	}
+}
+
+func (c *Capped) free() int64 { return c.limit - c.files - c.held - c.others() }
+
+// Room returns by how much the store's other files may grow now, and false if that is not limited.
+func (c *Capped) Room() (bytes int64, limited bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return max(c.free(), 0), c.held > 0
+}
+
+// Space implements Disk. What is free is negative if the store is over its cap.
+func (c *Capped) Space() (total, free int64, err error) {
+	total, free, err = c.Disk.Space()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return min(total, c.limit), min(free, c.free()), err
+}
+
+// Reserve implements Disk.
+func (c *Capped) Reserve(bytes int64) (held int64, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if bytes > c.held && bytes-c.held > c.free() {
+		return c.held, errCap
+	}
+	c.held, err = c.Disk.Reserve(bytes)
+	return c.held, err
+}
+
+func (c *Capped) forget(name Name) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.resize(name, 0)
+}
+
+// Remove implements Disk.
+func (c *Capped) Remove(name Name) error {
+	err := c.Disk.Remove(name)
+	if err == nil {
+		c.forget(name)
+	}
+	return err
+}
+
+// Create implements Disk.
+func (c *Capped) Create(name Name) (File, error) {
+	file, err := c.Disk.Create(name)
+	if err != nil {
+		return nil, err
+	}
+	c.forget(name)
+	return cappedFile{file, c, name}, nil
+}
+
+func (c *Capped) grow(name Name, size int64) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if growth := wholeBlocks(size) - c.sizes[name]; growth > 0 {
+		if c.held > 0 && growth > c.free() {
+			return errCap
+		}
+		c.resize(name, size)
+	}
+	return nil
+}
+
+type cappedFile struct {
+	File
+	disk *Capped
+	name Name
+}
+
+func (f cappedFile) WriteAt(pieces [][]byte, offset int64) error {
+	if err := f.disk.grow(f.name, offset+lengthOf(pieces)); err != nil {
+		return err
+	}
+	return f.File.WriteAt(pieces, offset)
+}

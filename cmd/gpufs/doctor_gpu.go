@@ -1,0 +1,140 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/launch"
+	"github.com/gpufs/gpufs/kernels"
+)
+
+const (
+	oldestCUDA  = 12000
+	installCure = "install NVIDIA's driver, version 525 or later; give a container --gpus all"
+	resetCure   = "look for Xid errors in dmesg, and reset the GPU or reboot; meanwhile mounts use the CPU"
+)
+
+var driverCures = map[int]string{
+	cuda.OutOfMemory:       "end other programs on this GPU, or mount with a smaller gpu_memory= or another device=",
+	cuda.DeviceUnavailable: "another program has this GPU to itself; use another device=, or nvidia-smi -c DEFAULT",
+	cuda.NoDevice:          "check CUDA_VISIBLE_DEVICES, run nvidia-modprobe -u -c0, or give the container --gpus all",
+	cuda.SystemNotReady:    "start nvidia-fabricmanager",
+	cuda.DriverMismatch:    "the kernel's module and libcuda differ in version; reboot",
+}
+
+func gpuProblem(check string, err error) finding {
+	if errors.Is(err, cuda.ErrTooOld) {
+		return finding{check, noted, err.Error(), "mounts use the CPU, or with device= a newer GPU"}
+	} else if failure, ok := errors.AsType[*cuda.Error](err); ok {
+		return finding{check, broken, err.Error(), cmp.Or(driverCures[failure.Code], resetCure)}
+	}
+	f := problem(check, err)
+	f.Cure = cmp.Or(f.Cure, resetCure)
+	return f
+}
+
+// inDriver runs a check on a thread of its own, and gives up on a driver that hangs.
+func inDriver(check string, run func() []finding) []finding {
+	done := make(chan []finding, 1)
+	go func() {
+		runtime.LockOSThread()
+		done <- run()
+	}()
+	select {
+	case findings := <-done:
+		return findings
+	case <-time.After(2 * time.Minute):
+		return []finding{{check, broken, "the driver does not answer", resetCure}}
+	}
+}
+
+func checkGPUs() []finding {
+	count := make(chan int, 1)
+	findings := inDriver("driver", func() []finding {
+		f, devices := checkDriver()
+		count <- devices
+		return []finding{f}
+	})
+	if findings[0].Status == sound {
+		for device := range <-count {
+			name := fmt.Sprint("GPU ", device)
+			findings = append(findings, inDriver(name, func() []finding { return checkGPU(name, device) })...)
+		}
+	}
+	return findings
+}
+
+func checkDriver() (f finding, devices int) {
+	const check = "driver"
+	version, devices, err := cuda.Survey()
+	supports := fmt.Sprintf("for CUDA %d.%d", version/1000, version%1000/10)
+	module, _ := os.ReadFile("/proc/driver/nvidia/version") // not every platform has it
+	if release := regexp.MustCompile(`\d{3,}\.[\d.]+`).Find(module); release != nil {
+		supports = fmt.Sprintf("version %s, %s", release, supports)
+	}
+	switch {
+	case errors.Is(err, cuda.ErrNoDriver) && !hasNVIDIACard():
+		return finding{check, noted, "there is no NVIDIA GPU or driver, so mounts compress on the CPU", ""}, 0
+	case errors.Is(err, cuda.ErrNoDriver):
+		return finding{check, broken, "there is an NVIDIA GPU, but " + err.Error(), installCure}, 0
+	case version != 0 && version < oldestCUDA:
+		return finding{check, broken, "it is " + supports + ", which is too old", installCure}, 0
+	case err != nil:
+		return gpuProblem(check, err), 0
+	}
+	return finding{check, sound, fmt.Sprintf("%s; GPUs: %d", supports, devices), ""}, devices
+}
+
+func hasNVIDIACard() bool {
+	const nvidia, displayClass = "0x10de", "0x03"
+	devices, _ := filepath.Glob("/sys/bus/pci/devices/*") // the pattern is sound
+	for _, device := range devices {
+		vendor, _ := os.ReadFile(device + "/vendor")
+		class, _ := os.ReadFile(device + "/class")
+		if strings.HasPrefix(string(vendor), nvidia) && strings.HasPrefix(string(class), displayClass) {
+			return true
+		}
+	}
+	return false
+}
+
+func checkGPU(name string, device int) []finding {
+	context, err := cuda.Open(device, kernels.PTX())
+	if err != nil {
+		return []finding{gpuProblem(name, err)}
+	}
+	card := context.Card()
+	free, total, memoryErr := cuda.Memory()
+	program, err := launch.Load(context)
+	if err := errors.Join(memoryErr, err, context.Close()); err != nil {
+		return []finding{gpuProblem(name, err)}
+	}
+	var occupancy []string
+	for _, c := range launch.Codecs {
+		occupancy = append(occupancy, fmt.Sprintf("%v %s and %s", c, program.Encode[c].Occupancy(), program.Decode[c].Occupancy()))
+	}
+	findings := []finding{
+		{name, sound, fmt.Sprintf("%s, with %d multiprocessors of %s shared memory",
+			card.Name, card.Multiprocessors, humanBytes(int64(card.SharedMemory))), ""},
+		{name + " memory", sound, fmt.Sprintf("%s free of %s; a mount takes %s",
+			humanBytes(int64(free)), humanBytes(int64(total)), humanBytes(gpu.DefaultMemory)), ""},
+		{name + " occupancy", sound, "thread blocks x threads on a multiprocessor, to encode and decode: " + strings.Join(occupancy, ", "), ""},
+	}
+	engine, err := gpu.Open(gpu.Options{Device: device})
+	if err == nil {
+		err = engine.Close()
+	}
+	if err != nil {
+		return append(findings, gpuProblem(name+" self-test", err))
+	}
+	return append(findings, finding{name + " self-test", sound, "the CPU decodes what each codec's kernels wrote", ""})
+}

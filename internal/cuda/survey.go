@@ -1,0 +1,58 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Errors that the user can cure.
+var (
+	ErrNoDriver = errors.New("no NVIDIA driver is installed (libcuda.so.1 does not load)")
+	ErrTooOld   = errors.New("the kernels need 7.5")
+)
+
+// Error is a failed call of the driver.
+type Error struct {
+	Doing, Text string
+	Code        int
+}
+
+// Codes from cuda.h.
+const (
+	OutOfMemory       = 2
+	DeviceUnavailable = 46
+	NoDevice          = 100
+	SystemNotReady    = 802
+	DriverMismatch    = 803
+)
+
+func (e *Error) Error() string {
+	if e.Text == "" {
+		return fmt.Sprintf("%s: CUDA error %d", e.Doing, e.Code)
+	}
+	return fmt.Sprintf("%s: %s (CUDA error %d)", e.Doing, e.Text, e.Code)
+}
+
+// Survey returns the newest CUDA that the driver supports, as 1000 times the major version plus 10 times the minor,
+// and the number of GPUs.
+func Survey() (version, devices int, err error) {
+	l, err := loadLibrary()
+	if err != nil {
+		return 0, 0, err
+	}
+	var number int32
+	if err := l.check("asking for the driver's version", l.driverVersion(&number)); err != nil {
+		return 0, 0, err
+	}
+	devices, err = l.countDevices()
+	return int(number), devices, err
+}
+
+// Memory returns that of the GPU whose context is bound to the calling thread.
+func Memory() (free, total int, err error) {
+	l, err := loadLibrary()
+	if err == nil {
+		err = l.check("asking for the GPU's memory", l.memoryInfo(&free, &total))
+	}
+	return free, total, err
+}

@@ -1,0 +1,19 @@
+# make deb fills bin/package, and puts in the words between @ signs.
+name: gpufs
+arch: "@ARCH@"
+version: "@VERSION@"
+version_schema: none
+section: utils
+maintainer: The gpufs developers
+homepage: https://github.com/gpufs/gpufs
+license: Apache-2.0
+description: |
+  filesystem that compresses on the GPU
+  gpufs is a FUSE filesystem that compresses with Zstandard, LZ4 or DEFLATE on
+  an NVIDIA GPU, or without one on the CPU. It has snapshots, clones and
+  deduplication.
+depends: [libc6, fuse3]
+recommends: [libzstd1]
+contents:
+  - {src: bin/package/, dst: /, type: tree}
+  - {src: LICENSE, dst: /usr/share/doc/gpufs/copyright}

@@ -1,0 +1,198 @@
+package tests
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A machine is private mount and process namespaces in which the system's folders can be changed. Its scripts start in
+// $WORK, with `fails` for a command that must fail, and `as_nobody` for one of an ordinary user.
+const machine = `
+	mount -t tmpfs -o mode=755 none "$WORK"; cd "$WORK"
+	for top in etc usr var sbin lib; do
+		test -L /$top && continue
+		mkdir -p .layers/$top .layers/work-$top
+		test $top = etc && cp -L /etc/hosts /etc/resolv.conf .layers/etc
+		mount -t overlay -o lowerdir=/$top,upperdir=.layers/$top,workdir=.layers/work-$top none /$top
+	done
+	mkdir -p /run/mount; mount -t tmpfs none /run/mount; mount -t tmpfs -o mode=755 none /mnt
+	# Distributions let everyone open the FUSE device, and containers often do not.
+	mknod -m 666 .layers/fuse c 10 229; mount --bind .layers/fuse /dev/fuse
+	mkdir home; chown 65534:65534 home; : > /etc/fstab; rm -f /etc/filesystems
+	fails() { if "$@"; then echo "this has not failed: $*" >&2; exit 1; fi; }
+	as_nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups env -C "$WORK/home" HOME="$WORK/home" XDG_DATA_HOME= "$@"; }
+	set -x
+`
+
+func onMachine(t *testing.T, script string) outcome {
+	needRoot(t)
+	checkout, err := filepath.Abs("..")
+	require.NoError(t, err)
+	command := exec.Command("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-euo", "pipefail", "-c", machine+script)
+	command.Env = append(os.Environ(), "WORK="+tempDir(t), "CHECKOUT="+checkout, "BINARY="+binary, "LC_ALL=C", "PATH="+os.Getenv("PATH")+":/usr/local/bin:/usr/sbin:/sbin")
+	return execute(t, command)
+}
+
+const withHelpers = `
+	cp "$BINARY" /usr/local/bin/gpufs; mkdir /mnt/x
+	eval "$(gpufs doctor | sed -n 's/.*install the package, or as root: //p')"
+	seq 3000000 > numbers
+	# The daemon is gone when umount returns, so it has flushed.
+	round_trip() {
+		"$@"; local pid=$(gpufs stats /mnt/x --json | sed -n 's/.*"pid": \(.*\),/\1/p')
+		cp "$WORK/numbers" /mnt/x/file; umount /mnt/x; fails grep -qs gpufs /proc/$pid/cmdline
+		"$@"; cmp "$WORK/numbers" /mnt/x/file; rm /mnt/x/file; umount /mnt/x
+	}
+`
+
+func TestEachFormOfMount(t *testing.T) {
+	onMachine(t, withHelpers+`
+		round_trip mount -t gpufs gpufs /mnt/x
+		test -f /var/lib/gpufs/x-*/superblock
+		round_trip mount -t gpufs "$WORK/a, b" /mnt/x -o codec=LZ4,noatime,_netdev
+		round_trip mount -t fuse.gpufs relative/ /mnt/x/
+		test -f relative/superblock
+		round_trip gpufs mount /mnt/x
+
+		echo "$WORK/a,\040b /mnt/x gpufs nofail,x-systemd.automount,compress=zstd:6 0 0" > /etc/fstab
+		round_trip mount /mnt/x
+		echo "gpufs /mnt/x gpufs defaults 0 0" > /etc/fstab
+		round_trip mount -a
+		mount -a; mount -a; test $(grep -c ' /mnt/x ' /proc/mounts) = 1; fails mount /mnt/x; (cd /mnt && umount x)
+
+		# A folder of that name does not take the place of the default store, unless it is spelled out.
+		mkdir gpufs; round_trip mount /mnt/x; round_trip mount -t gpufs gpufs /mnt/x; fails test -e gpufs/superblock
+		round_trip mount -t gpufs ./gpufs /mnt/x; test -e gpufs/superblock
+
+		mount -f -t gpufs fake /mnt/x; fails mountpoint -q /mnt/x; fails test -e fake
+		status=0; mount -t gpufs gpufs /mnt/x -o turbo || status=$?; test $status = 1
+		status=0; mount -t gpufs gpufs /mnt/missing || status=$?; test $status = 32
+		round_trip mount -s -t gpufs gpufs /mnt/x -o turbo
+		mount /mnt/x; gpufs unmount /mnt/x; fails test -s /run/mount/utab
+	`).ok(t)
+}
+
+func TestRemountAndTheWaysToUmount(t *testing.T) {
+	result := onMachine(t, withHelpers+`
+		mount -t gpufs "$WORK/s" /mnt/x -o level=6; cp numbers /mnt/x
+		mount -o remount,ro /mnt/x; fails touch /mnt/x/new; mount -o remount,rw /mnt/x; touch /mnt/x/new
+		fails mount -o remount,level=1 /mnt/x
+
+		exec 7< /mnt/x/numbers; fails umount /mnt/x
+		umount -r /mnt/x; fails touch /mnt/x/new
+		umount -l /mnt/x; fails mountpoint -q /mnt/x; cmp numbers - <&7; exec 7<&-
+		mount -t gpufs "$WORK/s" /mnt/x -o ro; fails mount -o remount,rw /mnt/x; umount -f /mnt/x
+		mount -t gpufs "$WORK/s" /mnt/x; cmp numbers /mnt/x/numbers; umount /mnt/x
+
+		as_nobody mkdir mine; echo "$WORK/home/store $WORK/home/mine gpufs user,noauto 0 0" > /etc/fstab
+		as_nobody bash -ec 'mount mine; echo kept > mine/file; umount mine; flock -n store true; mount mine; grep kept mine/file; umount mine'
+	`)
+	result.ok(t)
+	require.Contains(t, result.stderr, "a remount changes only")
+	require.Contains(t, result.stderr, "is busy, in use by bash")
+}
+
+func TestBareMountLeavesOthersAlone(t *testing.T) {
+	onMachine(t, withHelpers+`
+		mkdir empty
+		others() {
+			for source in /dev/sdz9 empty "$WORK/missing" none numbers; do mount $source /mnt/x 2>&1 || echo $?; done
+			mount -t tmpfs none /mnt/x; umount /mnt/x; mount --bind empty /mnt/x; umount /mnt/x; ls -A . empty
+		}
+		before=$(others 2>/dev/null); fails mount gpufs /mnt/x
+		printf 'gpufs\n*\n' > /etc/filesystems
+		diff <(echo "$before") <(others 2>/dev/null)
+		round_trip mount gpufs /mnt/x
+		round_trip mount -vt gpufs "$WORK/named" /mnt/x
+		echo "$WORK/listed /mnt/x gpufs defaults 0 0" > /etc/fstab; round_trip mount /mnt/x
+	`).ok(t)
+}
+
+const copyCheckout = `
+	mkdir checkout; tar -C "$CHECKOUT" --exclude=./bin --exclude='./.?*' -c . | tar -C checkout -x --no-same-owner
+`
+
+// storeATree is for an installed gpufs.
+const storeATree = `
+	for user in env as_nobody; do $user bash -euxc '
+		mkdir mnt; gpufs mount mnt; cp -R "$0" mnt/tree; gpufs unmount mnt
+		gpufs mount mnt; diff -r "$0" mnt/tree; gpufs unmount mnt' "$WORK/checkout"
+	done
+`
+
+func needPackaging(t *testing.T) {
+	if os.Getenv("GPUFS_PACKAGING") != "1" {
+		t.Skip("this builds for a minute or two; set GPUFS_PACKAGING=1")
+	}
+}
+
+func TestDebianPackage(t *testing.T) {
+	needPackaging(t)
+	onMachine(t, copyCheckout+`
+		make -C checkout deb; dpkg -i checkout/bin/gpufs_*.deb`+storeATree+`
+		mkdir /mnt/x; mount -t gpufs gpufs /mnt/x; umount /mnt/x; dpkg -r gpufs; fails test -L /sbin/mount.gpufs
+		(cd checkout && CGO_ENABLED=0 GOARCH=arm64 go vet ./cmd/gpufs)
+	`).ok(t)
+}
+
+func TestGoInstallFromGit(t *testing.T) {
+	needPackaging(t)
+	result := onMachine(t, copyCheckout+`
+		git -C checkout init -q; git -C checkout add .; git -C checkout -c user.name=test -c user.email=test@example.com commit -qm test
+		git -C checkout tag v0.9.0; git config -f gitconfig "url.file://$WORK/checkout.insteadOf" https://github.com/gpufs/gpufs
+		cache=$(go env GOMODCACHE); mkdir cache cache/work
+		mount -t overlay -o "lowerdir=$cache,upperdir=$(mktemp -dp cache),workdir=cache/work" none "$cache"
+		GIT_CONFIG_GLOBAL=$WORK/gitconfig GOPRIVATE=github.com/gpufs GOBIN=/usr/local/bin go install github.com/gpufs/gpufs/cmd/gpufs@latest
+		rm -rf checkout/.git; gpufs --version`+storeATree)
+	require.Contains(t, result.ok(t), "gpufs version v0.9.0")
+}
+
+// commandsIn returns a page's blocks of shell commands, but for the one that would run this test again.
+func commandsIn(t *testing.T, page string) (script string) {
+	text, err := os.ReadFile(filepath.Join("..", page))
+	require.NoError(t, err)
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(text), -1) {
+		if !strings.Contains(block[1], "scripts/test") {
+			script += block[1]
+		}
+	}
+	require.Contains(t, script, "gpufs stats")
+	return script
+}
+
+// A newcomer has a home with some data. Only Go keeps the real one, for its caches.
+const asNewcomer = copyCheckout + `
+	export GOCACHE=$(go env GOCACHE) GOPATH=$(go env GOPATH) GOENV=$(go env GOENV) HOME=$WORK/home
+	cp -R checkout/docs ~/data; cd checkout; sudo() { "$@"; }
+`
+
+func TestCommandsOfTheREADME(t *testing.T) {
+	require.Contains(t, onMachine(t, asNewcomer+commandsIn(t, "README.md")).ok(t), "ratio")
+}
+
+func TestGettingStarted(t *testing.T) {
+	result := onMachine(t, asNewcomer+commandsIn(t, "docs/getting-started.md")+`
+		diff -r docs ~/data; fails test -e /usr/local/bin/gpufs; fails grep ' /mnt/x ' /proc/mounts /etc/fstab`)
+	require.Contains(t, result.ok(t), "Removed")
+}
+
+func TestInstalledUnitPagesAndCompletions(t *testing.T) {
+	result := onMachine(t, copyCheckout+`
+		make -C checkout install PREFIX=/usr >&2
+		for point in /mnt/x '/mnt/a b$c%d"e'; do
+			test -z "$(systemd-analyze verify --man=false "$(systemd-escape --template=gpufs@.service --path "$point")" 2>&1)"
+		done
+		for page in gpufs gpufs-import gpufs-snapshot-create mount.gpufs; do man $page; done
+		bash -n /usr/share/bash-completion/completions/gpufs; gpufs __complete mount -o ro,
+		make -C checkout uninstall PREFIX=/usr >&2; test -z "$(find .layers/usr -name '*gpufs*' ! -type c)"
+	`)
+	for _, want := range []string{"--dry-run", "gpufs snapshot create MOUNTPOINT [NAME]", "/etc/fstab", "ro,max_size="} {
+		require.Contains(t, result.ok(t), want)
+	}
+}

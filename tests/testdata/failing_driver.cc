@@ -1,0 +1,28 @@
+// A libcuda with one card, which fails as the environment says.
+#include <cstdlib>
+#include <cstring>
+
+static int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+static int give(int* to, int value) {
+  *to = value;
+  return 0;
+}
+
+extern "C" {
+int cuInit(unsigned) { return setting("INIT", 0); }
+int cuDriverGetVersion(int* version) { return give(version, setting("VERSION", 12040)); }
+int cuDeviceGetCount(int* count) { return give(count, 1); }
+int cuDeviceGet(int* device, int) { return give(device, 0); }
+int cuDeviceGetAttribute(int* value, int, int) { return give(value, setting("CAPABILITY", 9)); }
+int cuDeviceGetName(char* name, int, int) { return !strcpy(name, "Failing card"); }
+int cuCtxCreate_v2() { return setting("CONTEXT", 1); }
+
+#define FAILS(name) \
+  int name() { return 1; }
+FAILS(cuGetErrorString) FAILS(cuMemGetInfo_v2) FAILS(cuCtxDestroy_v2) FAILS(cuCtxSetCurrent) FAILS(cuModuleLoadData)
+FAILS(cuModuleGetFunction) FAILS(cuFuncSetAttribute) FAILS(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+FAILS(cuMemAlloc_v2) FAILS(cuMemHostRegister_v2) FAILS(cuStreamCreate) FAILS(cuMemcpyHtoDAsync_v2)
+FAILS(cuMemcpyDtoHAsync_v2) FAILS(cuLaunchKernel) FAILS(cuEventCreate) FAILS(cuEventRecord) FAILS(cuEventSynchronize)
+FAILS(cuEventElapsedTime)
+}
