@@ -26,7 +26,7 @@ var errCap = fmt.Errorf("the store has reached its max_size: %w", syscall.ENOSPC
 func Cap(disk Disk, limit, reserved int64, others func() int64) (*Capped, error) {
 	c := &Capped{Disk: disk, limit: limit, others: others, held: reserved, sizes: map[Name]int64{}}
 	for _, kind := range Kinds {
-		sizes, err := disk.List(kind)
+		sizes, err := disk.List(kind, 0)
 		if err != nil {
 			return nil, err
 		}

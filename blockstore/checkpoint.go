@@ -35,8 +35,10 @@ func (l *Log) WriteCheckpoint(commit uint64, export func(part func([]byte) error
 			err = sound()
 		}
 		if err != nil {
-			// A removal that fails leaves a torn checkpoint, which readers pass over.
-			_ = l.disk.Remove(name)
+			// A removal that fails leaves a torn checkpoint, which readers pass over. An object is never torn.
+			if !l.disk.WriteOnce() || errors.Is(err, ErrDamaged) {
+				_ = l.disk.Remove(name)
+			}
 			return err
 		}
 		l.mu.Lock()
@@ -102,6 +104,10 @@ func (l *Log) removeReplaced(commit uint64) error {
 				end = files[i+1].Number - 1
 			}
 			replaced = name.Number <= commit && end <= commit
+			if l.disk.WriteOnce() {
+				// The newest commit stays, by which a reader that has been away sees that it is behind.
+				replaced = name.Number <= commit && i+1 < len(files) && l.journals[name.Number] != fenceSize
+			}
 		}
 		if replaced {
 			if err := l.remove(name); err != nil {

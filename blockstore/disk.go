@@ -7,10 +7,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strconv"
+	"strings"
 )
 
 // ErrDamaged marks stored bytes that fail their checks.
 var ErrDamaged = errors.New("damaged")
+
+// ErrOtherWriter is for a store that another machine writes.
+var ErrOtherWriter = errors.New("being written")
 
 // Kind is a family of numbered files.
 type Kind string
@@ -33,6 +38,14 @@ type Name struct {
 
 func (n Name) String() string { return fmt.Sprintf("%s/%016x", n.Kind, n.Number) }
 
+// ParseName takes only what String returns.
+func ParseName(text string) (Name, bool) {
+	kind, digits, _ := strings.Cut(text, "/")
+	number, err := strconv.ParseUint(digits, 16, 64)
+	name := Name{Kind(kind), number}
+	return name, err == nil && name.String() == text
+}
+
 // Disk is all that segments and the log ask of the place where they live.
 //
 // Nothing is durable until it is synced: a file's bytes by its Sync, and its existence or removal by SyncNames.
@@ -41,9 +54,13 @@ type Disk interface {
 	Create(Name) (File, error)
 	Open(Name) (File, error)
 	Remove(Name) error
-	// List returns the size of each file of a kind, by number.
-	List(Kind) (map[uint64]int64, error)
+	// List returns the size of each file of a kind that has a higher number than the one given, by number.
+	List(kind Kind, after uint64) (map[uint64]int64, error)
 	SyncNames(Kind) error
+	// WriteOnce disks are far away, and shared with other machines. A segment or a journal file takes one write, which
+	// makes it whole and durable, and fails with ErrOtherWriter if the name is taken. A file that is removed can be read for
+	// some time more.
+	WriteOnce() bool
 
 	// Space returns the size of the disk, and how much of it is free.
 	Space() (total, free int64, err error)

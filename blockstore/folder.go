@@ -1,7 +1,6 @@
 package blockstore
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -9,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 )
@@ -79,6 +77,13 @@ func OpenFolder(path string, writable bool) (*Folder, error) {
 	if writable {
 		how = unix.LOCK_EX
 	}
+	return openFolder(path, how)
+}
+
+// PeekFolder opens a store without its lock, for a reader whose writer keeps the segments for it.
+func PeekFolder(path string) (*Folder, error) { return openFolder(path, unix.LOCK_UN) }
+
+func openFolder(path string, how int) (*Folder, error) {
 	f, err := lockFolder(path, how)
 	if err != nil {
 		return nil, err
@@ -115,12 +120,11 @@ func (f *Folder) readSuperblock() error {
 	}
 	raw, err := io.ReadAll(io.LimitReader(file, 2*superblockCopySize))
 	if err = errors.Join(err, file.Close()); err == nil {
-		f.Superblock, err = decodeSuperblock(raw)
+		f.Superblock, f.superblockWhole, err = DecodeSuperblock(raw)
 	}
 	if err != nil {
 		return fmt.Errorf("cannot open store %s: %w", f.Path, err)
 	}
-	f.superblockWhole = bytes.Equal(raw, f.Superblock.encode())
 	return nil
 }
 
@@ -134,7 +138,7 @@ func (f *Folder) MendSuperblock() error {
 	if err != nil {
 		return err
 	}
-	_, err = file.Write(f.Superblock.encode())
+	_, err = file.Write(f.Superblock.Encode())
 	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
 		return err
 	}
@@ -195,25 +199,29 @@ func (f *Folder) SetAside(name Name) error {
 }
 
 // List implements Disk.
-func (f *Folder) List(kind Kind) (map[uint64]int64, error) {
+func (f *Folder) List(kind Kind, after uint64) (map[uint64]int64, error) {
 	entries, err := os.ReadDir(filepath.Join(f.Path, string(kind)))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	sizes := make(map[uint64]int64, len(entries))
 	for _, entry := range entries {
-		number, err := strconv.ParseUint(entry.Name(), 16, 64)
-		if err != nil || filepath.Base(Name{kind, number}.String()) != entry.Name() {
+		name, ours := ParseName(string(kind) + "/" + entry.Name())
+		if !ours || name.Number <= after {
 			continue
 		}
-		info, err := entry.Info()
-		if err != nil {
+		// A reader that has no lock can see a file go.
+		if info, err := entry.Info(); err == nil {
+			sizes[name.Number] = info.Size()
+		} else if !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
 		}
-		sizes[number] = info.Size()
 	}
 	return sizes, nil
 }
+
+// WriteOnce implements Disk.
+func (f *Folder) WriteOnce() bool { return false }
 
 // SyncNames implements Disk.
 func (f *Folder) SyncNames(kind Kind) error {

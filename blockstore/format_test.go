@@ -18,7 +18,7 @@ func TestSuperblockSurvivesTheLossOfOneCopy(t *testing.T) {
 	want, err := NewSuperblock(8 << 10)
 	require.NoError(t, err)
 	for _, at := range []int{0, 8, 12, 30, superblockCopySize - 1, superblockCopySize + 8} {
-		raw := want.encode()
+		raw := want.Encode()
 		raw[at] ^= 2
 		got, err := decodeSuperblock(raw)
 		require.NoError(t, err)
@@ -72,7 +72,7 @@ func TestWriteOfMorePiecesThanOneCallTakes(t *testing.T) {
 }
 
 func FuzzSuperblock(f *testing.F) {
-	f.Add(Superblock{BlockSize: MinBlockSize}.encode()[:40])
+	f.Add(Superblock{BlockSize: MinBlockSize}.Encode()[:40])
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		// With a right checksum, so that the fields are reached.
 		for _, file := range [][]byte{raw, binary.LittleEndian.AppendUint32(slices.Clip(raw), codec.Checksum(raw))} {

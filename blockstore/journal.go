@@ -33,15 +33,33 @@ type Log struct {
 
 // OpenLog lists the log's files.
 func OpenLog(disk Disk, space *Space, id ID) (*Log, error) {
-	journals, err := disk.List(Journal)
-	if err != nil {
-		return nil, err
-	}
-	checkpoints, err := disk.List(Checkpoint)
-	l := &Log{disk: disk, space: space, id: id, journals: journals, checkpoints: checkpoints}
-	l.recount()
-	return l, err
+	l := &Log{disk: disk, space: space, id: id}
+	return l, l.Relist()
 }
+
+// Relist is for a log that another process writes.
+func (l *Log) Relist() error {
+	journals, err := l.disk.List(Journal, 0)
+	if err != nil {
+		return err
+	}
+	checkpoints, err := l.disk.List(Checkpoint, 0)
+	if err != nil {
+		return err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.journals, l.checkpoints = journals, checkpoints
+	l.recount()
+	return nil
+}
+
+// A fence is a commit without any change, with which a writer takes a store over from one that may still be running. It
+// has the number that the old writer would use next. So it is never removed, and that writer never commits again.
+const fenceSize = recordHeaderSize
+
+// Fence appends one.
+func (l *Log) Fence(commit uint64) error { return l.Append(commit, [][]byte{nil}) }
 
 func (l *Log) recount() {
 	l.sizes.Lock()
@@ -51,7 +69,9 @@ func (l *Log) recount() {
 
 func footprint(files map[uint64]int64) (bytes int64) {
 	for _, size := range files {
-		bytes += wholeBlocks(size)
+		if size != fenceSize {
+			bytes += wholeBlocks(size)
+		}
 	}
 	return bytes
 }
@@ -119,7 +139,7 @@ func (l *Log) Append(commit uint64, parts [][]byte) error {
 		return err
 	}
 	l.appended = commit
-	if l.journals[l.fileNumber] += size; l.journals[l.fileNumber] >= longestJournalFile {
+	if l.journals[l.fileNumber] += size; l.journals[l.fileNumber] >= longestJournalFile || l.disk.WriteOnce() {
 		return l.closeFile()
 	}
 	return nil
@@ -161,7 +181,19 @@ func (l *Log) SyncTail() error {
 // A torn last commit was never acknowledged, and is left out. But if anything later than an unreadable commit
 // exists, that is ErrDamaged.
 func (l *Log) Replay(after uint64, apply func(commit uint64, parts [][]byte) error) (last uint64, err error) {
-	numbers := l.numbers(Journal)
+	return l.replay(l.numbers(Journal), after, apply)
+}
+
+// Follow is Replay for the commits that another machine has made since the log was listed.
+func (l *Log) Follow(after uint64, apply func(commit uint64, parts [][]byte) error) error {
+	later, err := l.disk.List(Journal, after)
+	if err == nil {
+		_, err = l.replay(slices.Sorted(maps.Keys(later)), after, apply)
+	}
+	return err
+}
+
+func (l *Log) replay(numbers []uint64, after uint64, apply func(uint64, [][]byte) error) (last uint64, err error) {
 	for len(numbers) > 1 && numbers[1] <= after+1 {
 		numbers = numbers[1:]
 	}
@@ -177,6 +209,11 @@ func (l *Log) Replay(after uint64, apply func(commit uint64, parts [][]byte) err
 }
 
 func (l *Log) replayFile(first, after uint64, apply func(uint64, [][]byte) error) (last uint64, err error) {
+	// An object has one commit, and is never torn.
+	whole := l.disk.WriteOnce()
+	if whole && first <= after {
+		return first, nil
+	}
 	name := Name{Journal, first}
 	file, err := l.disk.Open(name)
 	if err != nil {
@@ -191,7 +228,7 @@ func (l *Log) replayFile(first, after uint64, apply func(uint64, [][]byte) error
 			parts = append(parts, payload)
 			return nil
 		})
-		if errors.Is(unreadable, ErrDamaged) {
+		if errors.Is(unreadable, ErrDamaged) && !whole {
 			// Damage among commits that the caller has already is no obstacle.
 			newest, err := reader.newestAhead()
 			if err == nil && newest > max(commit, after) {
@@ -204,6 +241,8 @@ func (l *Log) replayFile(first, after uint64, apply func(uint64, [][]byte) error
 		}
 		if err != nil {
 			return commit - 1, err
+		} else if whole {
+			return commit, nil
 		}
 	}
 }

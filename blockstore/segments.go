@@ -45,6 +45,7 @@ type Segments struct {
 	unsynced map[*segment]bool
 	created  bool // a file was made since the last Sync
 	readers  map[uint64]File
+	mirrored bool
 }
 
 type segment struct {
@@ -58,7 +59,7 @@ type segment struct {
 
 // OpenSegments lists the segments. New ones are numbered from next, or after those that exist.
 func OpenSegments(disk Disk, space *Space, next uint64) (*Segments, error) {
-	sizes, err := disk.List(Segment)
+	sizes, err := disk.List(Segment, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -76,12 +77,19 @@ func OpenSegments(disk Disk, space *Space, next uint64) (*Segments, error) {
 
 // limit grows with the store: cleaning needs room for one segment, which should be a small part of it.
 func (s *Segments) limit() int64 {
-	return min(max(s.bytes/64, min(s.diskSize/64, usualSegment), smallestSegment), largestSegment)
+	usual := int64(usualSegment)
+	if s.disk.WriteOnce() {
+		usual = largestObject
+	}
+	return min(max(s.bytes/64, min(s.diskSize/64, usual), smallestSegment), largestSegment)
 }
 
 // Append writes the payloads and returns their places. Each pins its segment until Settle is called for it.
 // After an error nothing is pinned.
 func (s *Segments) Append(payloads [][]byte, priority Priority) ([]Place, error) {
+	if s.disk.WriteOnce() {
+		return s.appendObjects(payloads, priority)
+	}
 	places := make([]Place, 0, len(payloads))
 	for len(places) < len(payloads) {
 		err := s.space.Spend(priority, func() (err error) {
@@ -237,7 +245,7 @@ func (s *Segments) reader(number uint64) (File, error) {
 	if file := s.readers[number]; file != nil {
 		return file, nil
 	}
-	if s.all[number] == nil {
+	if s.all[number] == nil && !s.mirrored {
 		return nil, fmt.Errorf("%v: %w", Name{Segment, number}, fs.ErrNotExist)
 	}
 	for other := range s.readers {

@@ -66,7 +66,7 @@ func (s *Space) Claim(bytes int64) bool {
 func (s *Space) Overdraw(bytes int64) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.held < max(s.base/2, reserveFloor)+s.claimed+bytes {
+	if needed := max(s.base/2, reserveFloor) + s.claimed + bytes; s.held < needed && (s.spenders > 0 || !s.resize(needed)) {
 		return false
 	}
 	s.claimed += bytes

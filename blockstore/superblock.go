@@ -1,6 +1,7 @@
 package blockstore
 
 import (
+	"bytes"
 	"crypto/rand"
 	"encoding/binary"
 	"fmt"
@@ -60,8 +61,15 @@ func (c superblockCopy) encode() []byte {
 	return slices.Repeat(binary.LittleEndian.AppendUint32(raw, codec.Checksum(raw)), 2)
 }
 
-func (s Superblock) encode() []byte {
+// Encode returns both copies.
+func (s Superblock) Encode() []byte {
 	return superblockCopy{Magic: superblockMagic, Version: FormatVersion, BlockSize: uint32(s.BlockSize), ID: s.ID}.encode()
+}
+
+// DecodeSuperblock also reports whether both copies are sound.
+func DecodeSuperblock(file []byte) (s Superblock, whole bool, err error) {
+	s, err = decodeSuperblock(file)
+	return s, bytes.Equal(file, s.Encode()), err
 }
 
 func decodeSuperblock(file []byte) (Superblock, error) {

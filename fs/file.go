@@ -29,11 +29,16 @@ func (f *filesystem) open(ino volume.Ino, flags uint32, out *fuse.OpenOut) fuse.
 	if err != nil {
 		return f.status(err)
 	}
+	changing := f.volume.ChangesElsewhere(ino)
 	h := &handle{
 		File: file, ino: ino, mappable: access == syscall.O_RDWR,
-		direct: f.io == IODirect || f.io == IOAuto && access == syscall.O_WRONLY,
+		direct: f.io == IODirect || changing || f.io == IOAuto && access == syscall.O_WRONLY,
 	}
 	out.Fh, out.OpenFlags = f.handles.add(h, access != syscall.O_WRONLY), fuse.FOPEN_KEEP_CACHE|fuse.FOPEN_NOFLUSH
+	if changing {
+		// An earlier mapping may have left pages.
+		out.OpenFlags &^= fuse.FOPEN_KEEP_CACHE
+	}
 	if h.direct {
 		out.OpenFlags |= fuse.FOPEN_DIRECT_IO | fuse.FOPEN_PARALLEL_DIRECT_WRITES
 	}

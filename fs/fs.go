@@ -88,15 +88,24 @@ func (f *filesystem) fillAttr(out *fuse.Attr, a volume.Attr) time.Duration {
 		out.Blocks, a.Settled = max(out.Blocks, 1), false
 	}
 	if a.Settled {
-		return longCache
+		return f.cacheTime(a.Ino)
 	}
 	return shortCache
+}
+
+// cacheTime is nothing for what another machine can change. The kernel could be told of each change only after its
+// commit, and would meanwhile show a mix of two.
+func (f *filesystem) cacheTime(ino volume.Ino) time.Duration {
+	if f.volume.ChangesElsewhere(ino) {
+		return 0
+	}
+	return longCache
 }
 
 func (f *filesystem) entry(out *fuse.EntryOut, a volume.Attr, err error) fuse.Status {
 	if err == nil {
 		out.NodeId = uint64(a.Ino)
-		out.SetEntryTimeout(longCache)
+		out.SetEntryTimeout(min(f.cacheTime(a.Ino), f.cacheTime(a.Parent)))
 		out.SetAttrTimeout(f.fillAttr(&out.Attr, a))
 	}
 	return f.status(err)

@@ -106,6 +106,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 		return nil, errors.Join(fmt.Errorf("the new mount does not work: %w; run gpufs fsck on its store", err), server.Unmount())
 	}
 	v.OnResize(f.forgetAttr)
+	v.OnChangeElsewhere(func(ino volume.Ino) { server.InodeNotify(uint64(ino), 0, 0) })
 	widenReadAhead(mountpoint)
 	return s, nil
 }

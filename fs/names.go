@@ -14,7 +14,7 @@ func (f *filesystem) Lookup(_ <-chan struct{}, header *fuse.InHeader, name strin
 	status := f.entry(out, a, err)
 	if status == fuse.ENOENT {
 		// An entry without a node lets the kernel remember that the name is free.
-		out.SetEntryTimeout(longCache)
+		out.SetEntryTimeout(f.cacheTime(inoOf(header)))
 		return fuse.OK
 	}
 	return status
@@ -94,9 +94,11 @@ func (f *filesystem) forgetListing(dir volume.Ino, name string) {
 
 // OpenDir needs no state, since an entry's offset says where a listing goes on. Told so, the kernel asks no more, and
 // caches listings.
-func (f *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
-	if f.server.KernelSettings().Flags&fuse.CAP_NO_OPENDIR_SUPPORT != 0 {
+func (f *filesystem) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	if f.server.KernelSettings().Flags&fuse.CAP_NO_OPENDIR_SUPPORT != 0 && !f.volume.Follows() {
 		return fuse.ENOSYS
+	} else if !f.volume.ChangesElsewhere(inoOf(&in.InHeader)) {
+		out.OpenFlags = fuse.FOPEN_CACHE_DIR | fuse.FOPEN_KEEP_CACHE
 	}
 	return fuse.OK
 }

@@ -12,15 +12,16 @@ const partSize = 1 << 20
 
 // Batch gathers the changes of one commit. It is safe for concurrent use.
 type Batch struct {
-	index   *Index
-	commit  uint64
-	changes map[key]*change
+	index      *Index
+	commit     uint64
+	generation uint64 // the birth of its records
+	changes    map[key]*change
 }
 
 // NewBatch starts the batch of a commit. Two that are open at once must not change the same key, unless the later commit's
 // change also comes later.
-func (x *Index) NewBatch(commit uint64) *Batch {
-	return &Batch{index: x, commit: commit, changes: map[key]*change{}}
+func (x *Index) NewBatch(commit, generation uint64) *Batch {
+	return &Batch{index: x, commit: commit, generation: generation, changes: map[key]*change{}}
 }
 
 func (b *Batch) set(k key, value []byte) {
@@ -70,7 +71,7 @@ func (x *Index) Replay(commit uint64, parts ...[]byte) error {
 		}
 		changes = append(changes, some...)
 	}
-	b := x.NewBatch(commit)
+	b := x.NewBatch(commit, 0)
 	for _, c := range changes {
 		b.set(c.key, c.value)
 	}

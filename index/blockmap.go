@@ -83,5 +83,5 @@ func (r Reader) MapPageIsIn(s Snapshot, ino Ino, number int64) (bool, error) {
 
 // SetMapPage stores a page, or removes it if it is all holes.
 func (b *Batch) SetMapPage(ino Ino, number int64, page *MapPage) {
-	b.set(mapKey(ino, number), page.encode(b.commit))
+	b.set(mapKey(ino, number), page.encode(b.generation))
 }

@@ -134,6 +134,7 @@ func (r Reader) Blocks(first, last BlockID, each func(BlockID, Block) error) err
 // one request or commit: it does not see later changes to those pages.
 type BlockTable struct {
 	reader  Reader
+	table   key
 	batch   *Batch
 	pages   map[BlockID]*blockPage
 	changed map[BlockID]bool
@@ -143,7 +144,7 @@ const mostPagesKept = 1024
 
 // BlockTable starts a table for reading.
 func (r Reader) BlockTable() *BlockTable {
-	return &BlockTable{reader: r, pages: map[BlockID]*blockPage{}}
+	return &BlockTable{reader: r, table: tableBlocks, pages: map[BlockID]*blockPage{}}
 }
 
 // BlockTable starts a table whose changes go into the batch.
@@ -162,7 +163,7 @@ func (t *BlockTable) slot(id BlockID) (*Block, error) {
 			clear(t.pages)
 		}
 		page = new(blockPage)
-		k := tableBlocks.with(uint64(number))
+		k := t.table.with(uint64(number))
 		value, err := t.reader.get(k)
 		if value != nil {
 			err = page.decode(change{k, value})
@@ -205,7 +206,7 @@ func (t *BlockTable) Set(id BlockID, b Block) error {
 // Save puts the changes into the batch.
 func (t *BlockTable) Save() {
 	for number := range t.changed {
-		t.batch.set(tableBlocks.with(uint64(number)), t.pages[number].encode())
+		t.batch.set(t.table.with(uint64(number)), t.pages[number].encode())
 	}
 	clear(t.changed)
 }

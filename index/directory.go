@@ -49,8 +49,8 @@ func (r Reader) Entries(dir Ino, from uint64, each func(Entry) error) error {
 
 // SetEntry stores an entry. One that replaces another must have its offset.
 func (b *Batch) SetEntry(dir Ino, e Entry) {
-	b.set(nameKey(dir, e.Name), e.value(b.commit).uint(e.Offset))
-	b.set(tableListing.with(uint64(dir)).with(e.Offset), e.value(b.commit).text(e.Name))
+	b.set(nameKey(dir, e.Name), e.value(b.generation).uint(e.Offset))
+	b.set(tableListing.with(uint64(dir)).with(e.Offset), e.value(b.generation).text(e.Name))
 }
 
 // DeleteEntry removes an entry.

@@ -10,14 +10,14 @@ import (
 )
 
 func sampleBatch() *Batch {
-	b, now := InMemory().NewBatch(1), time.Unix(1700000000, 5)
+	b, now := InMemory().NewBatch(1, 1), time.Unix(1700000000, 5)
 	b.SetInode(1, &Inode{Mode: 0o120777, Links: 1, Size: 3, Target: "abc", Atime: now, Mtime: time.Unix(-5, 7), Ctime: now, Birth: now})
 	b.SetEntry(1, Entry{Name: "name", Ino: 2, Type: 0o100000, Offset: 3})
 	b.SetMapPage(1, 0, &MapPage{0: 5, 1: 6, 9: 2, 255: 1 << 50})
 	b.SetXattr(1, "user.a", []byte("value"))
 	b.SetOrphan(1, true)
 	b.SetSegment(1, Segment{10, 1, 2})
-	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false})
+	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false, 9, 10, 11})
 	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5})
 	b.set(historyKey(mapKey(1, 1), 2), (&MapPage{7}).encode(1))
 	table := b.BlockTable()
@@ -71,6 +71,8 @@ func FuzzParts(f *testing.F) {
 		_, _, lookupErr := x.Lookup(1, "name")
 		_, _, xattrErr := x.Xattr(1, "user.a")
 		_, snapshotsErr := x.Snapshots()
+		_, touchedErr := TouchedBy([][]byte{part})
+		errs = append(errs, touchedErr)
 		blocksOf := func(r Record) error {
 			_, err := r.Blocks()
 			return err

@@ -9,7 +9,8 @@ import (
 	"sync/atomic"
 )
 
-// The records of the tree of files carry the commit that wrote them, their birth. A snapshot is only a commit's
+// The records of the tree of files carry the commit that wrote them, their birth. (Here a commit is counted by its
+// generation, which in a copy of a store is ahead of its number in the log.) A snapshot is only a commit's
 // number. When a later commit replaces or deletes a record that a snapshot needs, the old one moves to the history
 // table under its key and that commit, its death. A snapshot sees the records that were born by its commit, and died
 // after it or not at all. So the present is read as if there were no snapshots.
@@ -107,7 +108,7 @@ func (b *Batch) Preserve(newest Snapshot) error {
 		if err != nil {
 			return err
 		} else if old != nil && birthOf(old) <= newest.Commit {
-			b.set(historyKey(k, b.commit), old)
+			b.set(historyKey(k, b.generation), old)
 		}
 	}
 	return nil
@@ -191,7 +192,7 @@ func (r Reader) Differences(commit uint64, each func(Record) error) error {
 // Restore makes a record one of the present.
 func (b *Batch) Restore(r Record) {
 	if r.value != nil {
-		r.value = append(newValue(b.commit), readValue(r.value).rest...)
+		r.value = append(newValue(b.generation), readValue(r.value).rest...)
 	}
 	b.set(r.key, r.value)
 }

@@ -39,7 +39,7 @@ func TestOverlayAndTreeAgreeWithAMap(t *testing.T) {
 	x, model, r := emptyIndex(t), map[key]string{}, rand.New(rand.NewPCG(1, 1))
 	anyKey := func() key { return tableInodes.with(r.Uint64N(1500)) }
 	for commit := uint64(1); commit <= 120; commit++ {
-		b, deleting := x.NewBatch(commit), r.IntN(3) == 0
+		b, deleting := x.NewBatch(commit, commit), r.IntN(3) == 0
 		for range r.IntN(1200) {
 			if k := anyKey(); deleting || r.IntN(10) == 0 {
 				b.set(k, nil)
@@ -81,7 +81,7 @@ func TestOverlayAndTreeAgreeWithAMap(t *testing.T) {
 // Every byte of the file is spoiled in turn. Each lookup must then be right, or fail.
 func TestDamageIsNeverAWrongAnswer(t *testing.T) {
 	x, model := emptyIndex(t), map[key]string{}
-	b := x.NewBatch(1)
+	b := x.NewBatch(1, 1)
 	for i := range uint64(150) {
 		k := tableMaps.with(2 * i)
 		model[k] = fmt.Sprintf("%040d", i)

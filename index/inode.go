@@ -79,7 +79,9 @@ func (r Reader) Inodes(each func(Ino, Inode) error) error {
 }
 
 // SetInode stores an inode.
-func (b *Batch) SetInode(ino Ino, n *Inode) { b.set(tableInodes.with(uint64(ino)), n.encode(b.commit)) }
+func (b *Batch) SetInode(ino Ino, n *Inode) {
+	b.set(tableInodes.with(uint64(ino)), n.encode(b.generation))
+}
 
 // DeleteInode removes an inode's own record.
 func (b *Batch) DeleteInode(ino Ino) { b.set(tableInodes.with(uint64(ino)), nil) }
@@ -93,7 +95,7 @@ func (r Reader) Orphans(each func(Ino) error) error {
 func (b *Batch) SetOrphan(ino Ino, orphan bool) {
 	var value []byte
 	if orphan {
-		value = newValue(b.commit)
+		value = newValue(b.generation)
 	}
 	b.set(tableOrphans.with(uint64(ino)), value)
 }
@@ -125,7 +127,7 @@ func (r Reader) XattrNames(ino Ino) (names []string, err error) {
 
 // SetXattr stores an extended attribute.
 func (b *Batch) SetXattr(ino Ino, name string, value []byte) {
-	b.set(xattrKey(ino, name), append(newValue(b.commit), value...))
+	b.set(xattrKey(ino, name), append(newValue(b.generation), value...))
 }
 
 // DeleteXattr removes one.

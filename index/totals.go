@@ -16,6 +16,10 @@ type Totals struct {
 	// history that no snapshot needs, and correcting the stored sizes in inodes.
 	Restoring            uint64
 	Sweeping, Recounting bool
+
+	// These are zero unless the store was made by a copy. Lead is how far the generations are ahead of the commits. Origin
+	// stands for the first store of the line. CopyOf is the source's generation, until this store gets changes of its own.
+	Lead, Origin, CopyOf uint64
 }
 
 // Totals returns zeros for a volume that has never been committed.
@@ -24,8 +28,15 @@ func (r Reader) Totals() (Totals, error) {
 	if value == nil {
 		return Totals{}, err
 	}
+	return decodeTotals(value)
+}
+
+func decodeTotals(value []byte) (Totals, error) {
 	in := readValue(value)
-	t := Totals{Ino(in.uint()), BlockID(in.uint()), in.uint(), in.size(), in.size(), in.size(), in.uint32(), in.uint(), in.flag(), in.flag()}
+	t := Totals{
+		Ino(in.uint()), BlockID(in.uint()), in.uint(), in.size(), in.size(), in.size(), in.uint32(), in.uint(), in.flag(), in.flag(),
+		in.uint(), in.uint(), in.uint(),
+	}
 	return t, in.done(tableTotals)
 }
 
@@ -33,7 +44,7 @@ func (r Reader) Totals() (Totals, error) {
 func (b *Batch) SetTotals(t Totals) {
 	b.set(tableTotals, newValue(0).uint(uint64(t.LastIno)).uint(uint64(t.LastBlock)).uint(t.LastSegment).
 		size(t.Inodes).size(t.DataBytes).size(t.StoredBytes).
-		uint(uint64(t.LastSnapshot)).uint(t.Restoring).flag(t.Sweeping).flag(t.Recounting))
+		uint(uint64(t.LastSnapshot)).uint(t.Restoring).flag(t.Sweeping).flag(t.Recounting).uint(t.Lead).uint(t.Origin).uint(t.CopyOf))
 }
 
 // Segment says how much of a segment is in use. One that holds nothing has no record.

@@ -15,6 +15,7 @@ type key string
 
 const (
 	tableBlocks    key = "b"
+	tableStaged    key = "c"
 	tableListing   key = "d"
 	tableHistory   key = "h"
 	tableInodes    key = "i"

@@ -16,6 +16,7 @@ import (
 )
 
 func TestBadInputGetsOneLineAndChangesNothing(t *testing.T) {
+	needFolder(t)
 	busy, newer, m := mounted(t), mounted(t), unmounted(t)
 	newer.unmount()
 	raiseFormatVersion(t, newer.store)

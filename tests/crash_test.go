@@ -71,6 +71,9 @@ func TestKillsLoseNothingAcknowledged(t *testing.T) {
 		m.signal(pid, syscall.SIGKILL)
 		writers.Wait()
 		_ = errors.Join(log.Close(), root.Close()) // the mount is dead
+		if round%2 == 0 {
+			m.forgetLocalState()
+		}
 		m.options[len(m.options)-1] = "memory=32M," + ioModes[round%len(ioModes)]
 		require.Contains(t, m.tryMount().stderr, "cleared the mount that a dead daemon left")
 
@@ -117,10 +120,9 @@ func TestSyncWritesSurviveAKill(t *testing.T) {
 func TestCommitComesWithoutBeingAskedFor(t *testing.T) {
 	m := mounted(t)
 	pid := m.stats().PID
-	journal := func() string { return m.shell(`cat ../store/journal/* | cksum`) }
-	before := journal()
+	before := m.commits()
 	m.write("file", []byte("never synced"))
-	eventually(t, func() bool { return journal() != before })
+	eventually(t, func() bool { return m.commits() > before })
 	m.signal(pid, syscall.SIGKILL)
 	require.Contains(t, gpufs(t, "unmount", m.point).stderr, "was dead")
 	m.mount()

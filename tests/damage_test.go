@@ -26,6 +26,7 @@ func flipByte(t *testing.T, path string, choose func(content []byte) int, mask b
 }
 
 func TestDamagedBlockIsNamedAndCanBeDeleted(t *testing.T) {
+	needFolder(t)
 	inEachIOMode(t, func(t *testing.T, m *mount) {
 		data := sample.Random.Make(1, 5*blockSize)
 		m.write("bad\nname", data)
@@ -66,6 +67,7 @@ func populate(m *mount) map[string][]byte {
 }
 
 func TestRepairRebuildsALostIndex(t *testing.T) {
+	needFolder(t)
 	m := mounted(t)
 	populate(m)
 	m.shell(`ln dir0/file0 hard; ln -s x soft; setfattr -n user.a -v b hard`)
@@ -111,6 +113,7 @@ func readable(m *mount, files map[string][]byte) (count int) {
 }
 
 func TestFlippedBytesAreNeverWrongAnswers(t *testing.T) {
+	needFolder(t)
 	m, r := mounted(t, "block_size=4K,engine=cpu,memory=64M"), rand.New(rand.NewPCG(1, 1))
 	files := populate(m)
 	m.unmount()

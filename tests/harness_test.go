@@ -2,6 +2,7 @@
 //
 // GPUFS_BINARY names a binary to use in place of building one. GPUFS_THOROUGH=1 turns the quick samples into the
 // full runs. GPUFS_REQUIRE_GPU=1 makes tests that need a GPU fail, and not skip, where there is none.
+// GPUFS_STORE=s3 keeps the stores in a bucket.
 package tests
 
 import (
@@ -46,6 +47,7 @@ func TestMain(m *testing.M) {
 		os.Exit(1)
 	}
 	defer func() { _ = os.RemoveAll(scratch) }()
+	defer func() { stopS3Server() }()
 	m.Run()
 }
 
@@ -54,7 +56,7 @@ func setUp() (err error) {
 	if scratch, err = os.MkdirTemp("", "gpufs-tests"); err != nil {
 		return err
 	}
-	if err := os.Chmod(scratch, 0o755); err != nil || binary != "" {
+	if err := errors.Join(os.Chmod(scratch, 0o755), isolateFromAWS()); err != nil || binary != "" {
 		return err
 	}
 	binary = filepath.Join(scratch, "gpufs")
@@ -112,7 +114,9 @@ func execute(t testing.TB, command *exec.Cmd) outcome {
 	return outcome{command.ProcessState.ExitCode(), stdout.String(), stderr.String()}
 }
 
-func gpufs(t testing.TB, args ...string) outcome { return execute(t, exec.Command(binary, args...)) }
+func gpufs(t testing.TB, args ...string) outcome {
+	return (&mount{t: t, cache: scratch + "/cache"}).run(args...)
+}
 
 // ok returns the standard output of a command that must have succeeded.
 func (o outcome) ok(t testing.TB) string {
@@ -125,11 +129,25 @@ type mount struct {
 	t            testing.TB
 	store, point string
 	options      []string
+	// cache and env are those of its commands.
+	cache string
+	env   []string
 }
+
+func (m *mount) command(args ...string) *exec.Cmd {
+	command := exec.Command(binary, args...)
+	command.Env = slices.Concat(os.Environ(), []string{"XDG_CACHE_HOME=" + m.cache}, m.env)
+	return command
+}
+
+func (m *mount) run(args ...string) outcome { return execute(m.t, m.command(args...)) }
 
 func unmounted(t testing.TB, options ...string) *mount {
 	dir := tempDir(t)
-	m := &mount{t: t, store: filepath.Join(dir, "store"), point: filepath.Join(dir, "mnt"), options: options}
+	m := &mount{t: t, store: filepath.Join(dir, "store"), point: filepath.Join(dir, "mnt"), options: options, cache: tempDir(t)}
+	if inBuckets {
+		m.store = newBucketStore(t)
+	}
 	if raceDetector {
 		// The detector makes Zstandard, which has no goroutines of its own here, take most of the time.
 		m.options = append([]string{"codec=lz4"}, options...)
@@ -141,6 +159,7 @@ func unmounted(t testing.TB, options ...string) *mount {
 func mounted(t testing.TB, options ...string) *mount { return unmounted(t, options...).start() }
 
 func mountedOnSmallDisk(t testing.TB, size string) *mount {
+	needFolder(t)
 	m := unmounted(t)
 	m.store = filepath.Join(smallDisk(t, size), "store")
 	return m.start()
@@ -152,14 +171,18 @@ func (m *mount) start() *mount {
 	m.t.Cleanup(func() {
 		if result := gpufs(m.t, "unmount", m.point); !strings.Contains(result.stderr, "not a gpufs mountpoint") {
 			require.Equal(m.t, outcome{}, result)
-			gpufs(m.t, "fsck", m.store).ok(m.t)
+			m.run("fsck", m.store).ok(m.t)
 		}
 	})
 	return m
 }
 
 func (m *mount) tryMount() outcome {
-	return gpufs(m.t, "mount", m.store, m.point, "-o", strings.Join(m.options, ","))
+	if inBuckets && strings.HasPrefix(m.store, "s3:") {
+		// Dead space then goes as soon as it does from a folder.
+		return m.run("mount", m.store, m.point, "-o", "grace=0", "-o", strings.Join(m.options, ","))
+	}
+	return m.run("mount", m.store, m.point, "-o", strings.Join(m.options, ","))
 }
 
 func (m *mount) mount()   { m.tryMount().ok(m.t) }
@@ -191,7 +214,10 @@ type stats struct {
 	Engine              string
 	PID                 int
 	Store, Log, Metrics string
-	GPU, CPU            work
+	Cleaner             struct {
+		Moved int64 `json:"moved_bytes"`
+	}
+	GPU, CPU work
 }
 
 func statsOf(t testing.TB, target string) (s stats) {
@@ -200,6 +226,13 @@ func statsOf(t testing.TB, target string) (s stats) {
 }
 
 func (m *mount) stats() stats { return statsOf(m.t, m.point) }
+
+// commits asks in a way that makes none.
+func (m *mount) commits() int64 {
+	var s struct{ Commits int64 }
+	require.NoError(m.t, json.Unmarshal([]byte(m.run("stats", m.point, "--json", "--count=1", "--interval=0.01").ok(m.t)), &s))
+	return s.Commits
+}
 
 // signal returns once the daemon has ended.
 func (m *mount) signal(pid int, signal syscall.Signal) {

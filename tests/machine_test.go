@@ -32,6 +32,7 @@ const machine = `
 
 func onMachine(t *testing.T, script string) outcome {
 	needRoot(t)
+	needFolder(t)
 	checkout, err := filepath.Abs("..")
 	require.NoError(t, err)
 	command := exec.Command("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-euo", "pipefail", "-c", machine+script)

@@ -54,7 +54,7 @@ func TestStatsAndDf(t *testing.T) {
 	require.Equal(t, work{Compressed: 100}, s.CPU)
 	require.Equal(t, "cpu", s.Engine)
 	require.NoError(t, syscall.Kill(s.PID, 0))
-	require.InDelta(t, diskUsage(m.store), s.Disk, 128<<10)
+	require.InDelta(t, m.storeUsage(), s.Disk, 128<<10)
 	require.Contains(t, gpufs(t, "stats", m.store).ok(t), fmt.Sprintf("ratio %.2f", s.Ratio))
 
 	var df unix.Statfs_t
@@ -99,13 +99,13 @@ func TestReadOnlyMountChangesNothing(t *testing.T) {
 	m := mounted(t)
 	m.write("file", []byte("kept"))
 	m.unmount()
-	before := describeTree(t, m.store)
+	before := m.describeStore()
 	m.options = []string{"ro"}
 	m.mount()
 	m.requireHas("file", []byte("kept"))
 	require.ErrorIs(t, os.Remove(m.path("file")), syscall.EROFS)
 	m.unmount()
-	require.Equal(t, before, describeTree(t, m.store))
+	require.Equal(t, before, m.describeStore())
 }
 
 func TestOptionsOfFstabAreTaken(t *testing.T) {
@@ -124,6 +124,7 @@ func TestMountingOverFilesWarns(t *testing.T) {
 }
 
 func TestOddPaths(t *testing.T) {
+	needFolder(t)
 	m := unmounted(t)
 	dir := filepath.Dir(m.point)
 	m.store, m.point = filepath.Join(dir, "a, b\\ \"c\""), filepath.Join(dir, "m\nn é")
@@ -152,6 +153,7 @@ func TestBusyMountNamesItsUsers(t *testing.T) {
 }
 
 func TestOrdinaryUserMountsWithADefaultStore(t *testing.T) {
+	needFolder(t)
 	needRoot(t)
 	home := smallDisk(t, "64m")
 	require.NoError(t, os.Chown(home, nobody, nobody))
@@ -171,7 +173,7 @@ func TestOtherUsersGetFilesButNotControl(t *testing.T) {
 	m := mounted(t)
 	m.shell(`echo open > open; echo secret > secret; chmod 600 secret`)
 	require.Equal(t, "open\n", m.shellAsNobody(`cat open`).ok(t))
-	for _, script := range []string{`cat secret`, `touch new`, `ls ../store`} {
+	for _, script := range []string{`cat secret`, `touch new`, `ls ../store ` + m.cache + `/gpufs`} {
 		require.Contains(t, m.shellAsNobody(script).stderr, "Permission denied")
 	}
 	for _, command := range []string{"stats", "compact", "fsck", "unmount"} {
@@ -200,6 +202,7 @@ func TestCodecsMixInOneStore(t *testing.T) {
 }
 
 func TestBenchSaysWhatWouldBeSaved(t *testing.T) {
+	needFolder(t)
 	dir := tempDir(t)
 	require.Contains(t, gpufs(t, "bench", dir).stderr, "no data to try")
 	require.Contains(t, gpufs(t, "bench", dir+"/missing").stderr, "no such file")

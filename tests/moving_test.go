@@ -34,7 +34,7 @@ func oddTree(t *testing.T, dir string) {
 }
 
 // describeAll adds links and extended attributes to describeTree.
-func describeAll(t *testing.T, root string) []string {
+func describeAll(t testing.TB, root string) []string {
 	return append(describeTree(t, root), shellIn(t, root,
 		`find . ! -type d -printf '%n %p\0' | sort -z; find . -print0 | sort -z | xargs -0 getfattr -hdm - -e hex`))
 }
@@ -122,6 +122,7 @@ func TestOrdinaryUserImports(t *testing.T) {
 }
 
 func TestImportMovesAFullDiskThroughKills(t *testing.T) {
+	needFolder(t)
 	for round := range rounds(1, 20) {
 		t.Run(fmt.Sprint(round), func(t *testing.T) { moveAFullDisk(t, rand.New(rand.NewPCG(7, uint64(round)))) })
 	}
@@ -177,6 +178,7 @@ func moveAFullDisk(t *testing.T, r *rand.Rand) {
 }
 
 func TestExportGoesOnPastDamageAndStaysInItsTarget(t *testing.T) {
+	needFolder(t)
 	m, out, outside := mounted(t), tempDir(t), tempDir(t)
 	data := sample.Random.Make(1, 5*blockSize)
 	m.write("bad", data)

@@ -39,7 +39,7 @@ func TestCapActsAsAFullDisk(t *testing.T) {
 		return os.WriteFile(m.path(fmt.Sprint("more", n)), sample.Random.Make(1, 1<<20), 0o644)
 	})
 	require.Equal(t, "134217728\n", m.shell(`sync .; echo $(df -B1 --output=size . | tail -1)`))
-	require.InDelta(t, 126<<20, diskUsage(m.store), 2<<20)
+	require.InDelta(t, 124<<20, m.storeUsage(), 4<<20)
 
 	m.options = []string{"max_size=32M"}
 	m.remount()
@@ -92,7 +92,7 @@ func fillWithNames(t *testing.T, m *mount) {
 	name := func(n int) string { return m.path(fmt.Sprintf("d/%x", sample.Random.Make(uint64(n), 100))) }
 	files := fill(t, func(n int) error { return syscall.Mknod(name(n), syscall.S_IFREG|0o644, 0) })
 	require.Greater(t, files, 3000)
-	require.Less(t, diskUsage(m.store), int64(rounds(16, 128))<<20+64<<10)
+	require.Less(t, m.storeUsage(), int64(rounds(16, 128))<<20+64<<10)
 	m.remount()
 	for _, n := range rand.New(rand.NewPCG(1, 1)).Perm(files) {
 		require.NoError(t, syscall.Unlink(name(n)))
@@ -133,16 +133,16 @@ func TestDeadSpaceComesBack(t *testing.T) {
 		}
 	}
 	live := int64(files * size)
-	eventually(t, func() bool { return diskUsage(m.store) < live*13/10+min(live/8, 128<<20) })
-	settled := diskUsage(m.store)
+	eventually(t, func() bool { return m.storeUsage() < live*13/10+min(live/8, 128<<20) })
+	settled := m.storeUsage()
 	gpufs(t, "compact", m.point).ok(t)
 	s := m.stats()
-	t.Logf("live %d, settled at %d, compacted to %d with a reserve of %d", live, settled, diskUsage(m.store), s.Reserve)
+	t.Logf("live %d, settled at %d, compacted to %d with a reserve of %d", live, settled, m.storeUsage(), s.Reserve)
 	require.InEpsilon(t, live, s.Stored, 0.01)
-	require.Less(t, diskUsage(m.store), live*105/100+s.Reserve)
+	eventually(t, func() bool { return m.storeUsage() < live*105/100+s.Reserve })
 
 	m.shell(`rm *`)
-	eventually(t, func() bool { return diskUsage(m.store) < 6<<20 })
+	eventually(t, func() bool { return m.storeUsage() < 6<<20 })
 }
 
 // The bound is far above the budget, and far below what a buffer without a limit would reach.

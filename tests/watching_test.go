@@ -127,6 +127,7 @@ func doctor(t *testing.T, command *exec.Cmd) (status int, byCheck map[string]fin
 }
 
 func TestDoctorNamesEachCure(t *testing.T) {
+	needFolder(t)
 	needRoot(t)
 	_, found := doctor(t, exec.Command("unshare", "--mount", "bash", "-ec",
 		`mount --bind /dev/null /dev/fuse; setpriv --bounding-set -sys_admin "$0" doctor --json`, binary))

@@ -40,7 +40,7 @@ func (r *Report) Clean() bool { return len(r.IndexProblems)+len(r.LogProblems)+l
 func (v *Volume) Check(progress Progress) (report Report, err error) {
 	reader := v.index.Reader
 	commit, _ := v.index.Progress()
-	if v.options.ReadOnly {
+	if !v.writesIndex() {
 		if v.rebuiltBecause != nil {
 			report.IndexProblems = append(report.IndexProblems, "the index file cannot be used: "+v.rebuiltBecause.Error())
 		}
@@ -55,7 +55,9 @@ func (v *Volume) Check(progress Progress) (report Report, err error) {
 		defer func() { v.report("closing a view of the index", view.Close()) }()
 		reader, commit = view.Reader, view.Commit
 	}
-	if err := v.checkLogReaches(commit); err != nil {
+	if err := v.checkLogReaches(commit); err != nil && v.writeOnce && !isLost(err) {
+		return report, err
+	} else if err != nil {
 		report.LogProblems = append(report.LogProblems, err.Error())
 	}
 
@@ -95,6 +97,11 @@ func (v *Volume) checkLogReaches(commit uint64) error {
 	defer v.flushing.Unlock()
 	v.committing.Lock()
 	defer v.committing.Unlock()
+	if v.Follows() {
+		if err := v.log.Relist(); err != nil {
+			return err
+		}
+	}
 	_, reach, err := v.readLog()
 	if err == nil && reach < commit {
 		err = fmt.Errorf("the journal is %w: it ends at commit %d of %d", blockstore.ErrDamaged, reach, commit)
@@ -115,6 +122,10 @@ func (v *Volume) checkBlocks(reader index.Reader, total int64, progress Progress
 			err := l.entry.err
 			if errors.Is(err, fs.ErrNotExist) {
 				err = v.recheck(ids[i])
+			}
+			if v.writeOnce && err != nil && !isLost(err) && !errors.Is(err, codec.ErrDamaged) {
+				// The bucket cannot be reached, which says nothing of the block.
+				return err
 			}
 			if done += int64(l.stored.StoredSize); err != nil {
 				bad[ids[i]] = err

@@ -39,7 +39,7 @@ func (v *Volume) seal(choose func(victim) bool) ([]victim, error) {
 	v.committing.Lock()
 	defer v.committing.Unlock()
 	// After a failure the ledger may be ahead of the journal.
-	if err := v.Failure(); err != nil {
+	if err := v.Failure(); err != nil || v.upkeep.holds.Load() > 0 {
 		return nil, err
 	}
 	var sealed []victim
@@ -86,17 +86,31 @@ func worthCleaning(s victim, how effort, excess bool) bool {
 	}
 }
 
+// Each fsync to a bucket makes a segment. Once there are many crumbs they are joined, to keep listings and reads short.
+const crumb, mostCrumbs = 256 << 10, 128
+
+func (v *Volume) hasCrumbs(sizes map[uint64]int64, how effort) bool {
+	count := 0
+	for _, size := range sizes {
+		if size < crumb {
+			count++
+		}
+	}
+	return v.writeOnce && (count >= mostCrumbs || how == thorough && count > 1)
+}
+
 func (v *Volume) clean(how effort) error {
 	v.cleaning.Lock()
 	defer v.cleaning.Unlock()
 	// One pass takes each segment once at most, so it ends however fast others write.
 	untried := v.segments.Sizes()
+	joining := v.hasCrumbs(untried, how)
 	var errs []error
 	for !v.upkeep.stopped.Load() {
 		bytes, room := v.segments.Usage()
 		excess := bytes > v.published.Load().StoredBytes*6/5
 		victims, err := v.seal(func(s victim) bool {
-			if _, ok := untried[s.number]; !ok || room <= 0 || !worthCleaning(s, how, excess) {
+			if _, ok := untried[s.number]; !ok || room <= 0 || !worthCleaning(s, how, excess) && (!joining || s.size >= crumb) {
 				return false
 			}
 			delete(untried, s.number)
@@ -134,8 +148,11 @@ func (v *Volume) evacuate(victims []victim) error {
 	var places []blockstore.Place
 	var buffer []byte
 	var unreadable error
-	for step := int(int64(v.options.Memory.batch) / 4 / v.blockSize); len(ids) > 0 && err == nil; {
-		count := min(step, len(ids))
+	for len(ids) > 0 && err == nil {
+		count := 0
+		for room := v.options.Memory.batch / 4; count < len(ids) && room > 0; count++ {
+			room -= int(blocks[count].StoredSize)
+		}
 		read := make([][]byte, count)
 		errs := v.readPayloads(blocks[:count], read, &buffer)
 		var payloads [][]byte

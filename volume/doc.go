@@ -13,11 +13,13 @@
 //	recounting           one recompression or recount
 //	sweeping             one deletion of a snapshot, until its history is dropped
 //	snapshotting         the list of snapshots
+//	catchingUp           one follower
 //	cleaning, flushing   one cleaner; one user of the index file
 //	committing           one committer
 //	gate                 shared by every change, exclusive to end an epoch; readers never take it
 //	names                the shape of the tree, and then one directory's entries
-//	node.mu              one file; never two at once
+//	loading              shared to pin a follower's node
+//	node.mu              one file; only a follower's commit holds two at once
 //
 // The other mutexes are leaves. Buffers and disk space are waited for before any lock is taken.
 package volume

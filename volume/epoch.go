@@ -40,7 +40,7 @@ type epoch struct {
 }
 
 func (v *Volume) newEpoch(number uint64) *epoch {
-	return &epoch{volume: v, number: number, batch: v.index.NewBatch(number)}
+	return &epoch{volume: v, number: number, batch: v.index.NewBatch(number, number+v.ledger.Lead)}
 }
 
 // heaviestEpoch is the weight at which a commit starts early.

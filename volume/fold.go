@@ -33,18 +33,18 @@ func (l *ledger) load(x *index.Index) (err error) {
 // folding turns an epoch's nodes and layers into index records.
 type folding struct {
 	*ledger
-	commit  uint64
-	newest  index.Snapshot // before this commit
-	reader  index.Reader
-	batch   *index.Batch
-	blocks  *index.BlockTable
-	changed map[uint64]bool // segments
+	generation uint64
+	newest     index.Snapshot // before this commit
+	reader     index.Reader
+	batch      *index.Batch
+	blocks     *index.BlockTable
+	changed    map[uint64]bool // segments
 }
 
 func (v *Volume) fold(e *epoch, nodes []frozen, amend func(*folding) error) error {
 	f := &folding{
 		ledger: &v.ledger, reader: v.index.Reader, batch: e.batch, blocks: e.batch.BlockTable(), changed: map[uint64]bool{},
-		commit: e.number, newest: v.ledger.snapshots.newest(),
+		generation: e.number + v.ledger.Lead, newest: v.ledger.snapshots.newest(),
 	}
 	// Blocks get their ids in this order, so that a file's ids are runs, and a directory's files are neighbours.
 	slices.SortFunc(nodes, func(a, b frozen) int { return cmp.Compare(a.node.ino, b.node.ino) })
@@ -93,6 +93,10 @@ func (f *folding) referToShared(nodes []frozen) error {
 
 func (f *folding) foldNode(z *frozen) error {
 	n, ino := z.node, z.node.ino.stored()
+	if !z.deleted || !n.listedOrphan {
+		// Any mount deletes the orphans that a copy has brought, and that is no change of its own.
+		f.CopyOf = 0
+	}
 	if z.layer != nil {
 		if err := f.foldLayer(z); err != nil {
 			return err

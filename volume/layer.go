@@ -127,6 +127,9 @@ func (c content) size() int        { return max(len(c.data), int(c.stored.PlainS
 
 // visit lists, in order, the blocks that a locked node has within a span. each may return index.ErrStop.
 func (v *Volume) visit(n *node, s span, each func(content) error) error {
+	if n.deleted && v.Follows() {
+		return n.visitRemains(s, each)
+	}
 	layered := n.committing.appendNumbers(n.pending.appendNumbers(nil, s), s)
 	slices.Sort(layered)
 	layered = slices.Compact(layered)

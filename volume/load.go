@@ -2,11 +2,14 @@ package volume
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"sync"
 
+	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/parallel"
 )
 
 // load is a stored block, and the entry that it is to fill.
@@ -83,18 +86,32 @@ func (v *Volume) readPayloads(blocks []index.Block, payloads [][]byte, buffer *[
 	}
 
 	errs = make([]error, len(blocks))
+	var runs []span
 	for first := 0; first < len(blocks); {
 		end, next := first, placeOf(blocks[first])
 		for ; end < len(blocks) && placeOf(blocks[end]) == next; end++ {
 			next.Offset += int64(len(payloads[end]))
 		}
-		if v.segments.Read(placeOf(blocks[first]), payloads[first:end]...) != nil {
-			// One bad sector must not take its neighbours with it.
-			for i := first; i < end; i++ {
+		runs, first = append(runs, span{int64(first), int64(end)}), end
+	}
+	readRun := func(number int) error {
+		r := runs[number]
+		err := v.segments.Read(placeOf(blocks[r.first]), payloads[r.first:r.end]...)
+		for i := r.first; i < r.end && err != nil; i++ {
+			// One bad sector must not take its neighbours with it. An outage must not be waited out for each.
+			if errs[i] = err; !v.writeOnce || errors.Is(err, blockstore.ErrDamaged) {
 				errs[i] = v.segments.Read(placeOf(blocks[i]), payloads[i])
 			}
 		}
-		first = end
+		return nil
+	}
+	// Each block has its own error.
+	if v.writeOnce && len(runs) > 1 {
+		_ = parallel.Wait(len(runs), mostFetchers, readRun)
+	} else {
+		for number := range runs {
+			_ = readRun(number)
+		}
 	}
 	return errs
 }

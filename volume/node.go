@@ -24,6 +24,7 @@ type node struct {
 	mappedBlocks        int64  // the map names no block from here on
 	changedIn           uint64 // the last epoch that changed it
 	deleted             bool
+	remains             []content // its blocks, if it is a follower's and deleted
 
 	// What the index has. Only the committer uses these.
 	indexed, listedOrphan bool
@@ -42,10 +43,17 @@ func (n *node) current() index.Inode {
 	return n.inode
 }
 
+func (n *node) isDeleted() bool {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return n.deleted
+}
+
 // nodeTable keeps the nodes that are in use, and a bounded number of others. It also counts callers' references,
 // which keep a file without names alive; those cost no node, since the kernel may hold millions.
 type nodeTable struct {
 	load     func(Ino) (*node, error)
+	loading  *sync.RWMutex // a follower's, or nil
 	perShard int
 	shards   [nodeShards]nodeShard
 }
@@ -76,6 +84,10 @@ func (t *nodeTable) lock(ino Ino) *nodeShard {
 
 // pin returns an inode's node, which the caller must unpin.
 func (t *nodeTable) pin(ino Ino) (*node, error) {
+	if t.loading != nil {
+		t.loading.RLock()
+		defer t.loading.RUnlock()
+	}
 	s := t.lock(ino)
 	defer s.mu.Unlock()
 	n := s.nodes[ino]

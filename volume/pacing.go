@@ -37,7 +37,8 @@ func (f *File) Sync() error {
 func (e *epoch) pace(bytes int) {
 	v := e.volume
 	written, until := e.written.Add(int64(bytes)), v.pacing.until.Load()
-	if until == nil || written <= leastAllowance+v.pacing.allowance.Load() || time.Now().After(*until) {
+	// No commit to a bucket is quick, and small ones cost requests.
+	if until == nil || v.writeOnce || written <= leastAllowance+v.pacing.allowance.Load() || time.Now().After(*until) {
 		return
 	}
 	e.schedule(true)

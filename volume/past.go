@@ -61,7 +61,7 @@ func (r records) explainLoss(err error) error {
 
 func (v *Volume) recordsOf(ino Ino) (records, error) {
 	if !ino.InSnapshot() {
-		return records{Reader: v.present}, nil
+		return records{v.present, v.fixed}, nil
 	}
 	s := v.snapshots().numbered(uint32(ino >> inoBits))
 	if s == nil {

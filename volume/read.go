@@ -37,6 +37,9 @@ func (f *File) Borrow(room []byte, offset int64) (*Loan, error) {
 		if l.Length, l.wants, err = f.readBuffered(room, offset); err == nil {
 			err = v.fetch(l.wants)
 		}
+		if errors.Is(err, fs.ErrNotExist) && v.Follows() && f.node.isDeleted() {
+			return errStale
+		}
 		return err
 	})
 	if err != nil {
@@ -73,9 +76,19 @@ func (f *File) ReadAt(data []byte, offset int64) (length int, err error) {
 
 // retryIfMoved looks again when the cleaner has removed a segment between a look in the index and the read.
 func (v *Volume) retryIfMoved(read func() error) error {
-	for {
+	// Each commit that a follower applies counts as a removal, and a busy writer must not keep it here.
+	const followerAttempts = 8
+	for attempt := 1; ; attempt++ {
 		removals := v.upkeep.removals.Load()
-		if err := read(); !errors.Is(err, fs.ErrNotExist) || v.upkeep.removals.Load() == removals {
+		err := read()
+		if v.Follows() && attempt == followerAttempts {
+			return err
+		}
+		if errors.Is(err, fs.ErrNotExist) && v.Follows() && v.upkeep.removals.Load() == removals {
+			_, followErr := v.catchUp()
+			err = cmp.Or(followErr, err)
+		}
+		if !errors.Is(err, fs.ErrNotExist) || v.upkeep.removals.Load() == removals {
 			return err
 		}
 	}

@@ -11,6 +11,8 @@ const (
 	// A stream is decoded so far ahead of its reader. The lead doubles with each step, from the shortest.
 	shortestLead = 2 << 20
 	longestLead  = 48 << 20
+	// Over a network it is so many times as far, for more requests at once.
+	remoteLead = 4
 	// It is topped up in so many steps. Each should be large enough for the GPU.
 	stepsInLead = 4
 	// A reader counts as sequential once it has read this much in order.
@@ -31,7 +33,10 @@ type readAhead struct {
 }
 
 func (r *readAhead) observe(f *File, offset, length int64) {
-	c := f.volume.cache
+	c, factor := f.volume.cache, int64(1)
+	if f.volume.writeOnce {
+		factor = remoteLead
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if offset < r.next-disorder*length || offset-disorder*length > r.next {
@@ -44,7 +49,7 @@ func (r *readAhead) observe(f *File, offset, length int64) {
 	}
 	if r.lead == 0 {
 		c.streams.Add(1)
-		r.lead, r.fetchedTo = shortestLead, offset
+		r.lead, r.fetchedTo = factor*shortestLead, offset
 	}
 	size := f.node.current().Size
 	r.fetchedTo = max(r.fetchedTo, offset)
@@ -55,8 +60,8 @@ func (r *readAhead) observe(f *File, offset, length int64) {
 		return
 	}
 	from := r.fetchedTo
-	r.fetchedTo += min(r.lead-(r.fetchedTo-r.next), longestLead/stepsInLead, size-from)
-	r.lead = min(2*r.lead, longestLead)
+	r.fetchedTo += min(r.lead-(r.fetchedTo-r.next), factor*longestLead/stepsInLead, size-from)
+	r.lead = min(2*r.lead, factor*longestLead)
 	f.prefetch(span{from / blockSize, blocksIn(r.fetchedTo, blockSize)})
 }
 

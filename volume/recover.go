@@ -25,7 +25,7 @@ func (v *Volume) recover() (logIsBehind bool, err error) {
 	}
 	logIsBehind, err = v.resumeIndex()
 	if err != nil {
-		if !errors.Is(err, fs.ErrNotExist) || len(v.log.Files()) > 0 {
+		if !v.store.PrivateIndex && (!errors.Is(err, fs.ErrNotExist) || len(v.log.Files()) > 0) {
 			v.rebuiltBecause = err
 			v.options.Log.Warn("rebuilding the index from the log", "cause", err)
 		}
@@ -37,9 +37,32 @@ func (v *Volume) recover() (logIsBehind bool, err error) {
 	return logIsBehind, err
 }
 
+func (v *Volume) writesIndex() bool { return !v.options.ReadOnly || v.store.PrivateIndex }
+
+// isLost reports whether an error is for a file that is damaged or missing.
+func isLost(err error) bool {
+	return errors.Is(err, blockstore.ErrDamaged) || errors.Is(err, fs.ErrNotExist)
+}
+
+var errOvertaken = errors.New("its last writer is still at work; unmount it there first")
+
+// fence makes sure that the writer before this one never commits again.
+func (v *Volume) fence() error {
+	if !v.store.TookOver || v.options.ReadOnly {
+		return nil
+	}
+	commit, _ := v.index.Progress()
+	if err := v.log.Fence(commit + 1); errors.Is(err, blockstore.ErrOtherWriter) {
+		return errOvertaken
+	} else if err != nil {
+		return err
+	}
+	return v.index.Replay(commit + 1)
+}
+
 // resumeIndex opens the index file, and replays what it lacks.
 func (v *Volume) resumeIndex() (logIsBehind bool, err error) {
-	if v.index, err = index.Open(v.store.IndexPath, v.store.Superblock.ID, v.options.ReadOnly); err != nil {
+	if v.index, err = index.Open(v.store.IndexPath, v.store.Superblock.ID, !v.writesIndex()); err != nil {
 		return false, err
 	}
 	journaled, err := v.replay()
@@ -72,7 +95,7 @@ func (v *Volume) replay() (uint64, error) {
 		if err := v.index.Replay(commit, parts...); err != nil {
 			return err
 		}
-		if _, backlog := v.index.Progress(); backlog < flushBacklog || v.options.ReadOnly {
+		if _, backlog := v.index.Progress(); backlog < flushBacklog || !v.writesIndex() {
 			return nil
 		}
 		// A full disk must still mount, so that files can be deleted.
@@ -137,7 +160,7 @@ func (v *Volume) restoreCheckpoint(commit uint64) error {
 		}
 		return v.log.ReadCheckpoint(commit, each)
 	}
-	if v.options.ReadOnly {
+	if !v.writesIndex() {
 		v.index = index.InMemory()
 		return export(func(part []byte) error { return v.index.Replay(commit, part) })
 	}

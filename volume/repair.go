@@ -86,8 +86,18 @@ func (v *Volume) rollBack(r *Repaired, setAside func(blockstore.Name) error) err
 	if reach == 0 {
 		return errors.Join(damage, errors.New("neither the index nor the log holds a whole commit; restore the store from a backup"))
 	}
-	// Later commits may have put blocks in any segment, and the cleaner would remove them.
-	sizes, err := v.store.Disk.List(blockstore.Segment)
+	if err := v.restoreCheckpoint(base); err != nil {
+		return err
+	}
+	if _, err := v.replay(); err != nil && !errors.Is(err, blockstore.ErrDamaged) {
+		return err
+	}
+	// Later commits may have put blocks in any segment that can grow, and the cleaner would remove them.
+	var settled index.Totals
+	if v.writeOnce {
+		settled, _ = v.index.Totals() // without them all are set aside
+	}
+	sizes, err := v.store.Disk.List(blockstore.Segment, settled.LastSegment)
 	if err != nil {
 		return err
 	}
@@ -95,12 +105,6 @@ func (v *Volume) rollBack(r *Repaired, setAside func(blockstore.Name) error) err
 		if err := setAside(blockstore.Name{Kind: blockstore.Segment, Number: number}); err != nil {
 			return err
 		}
-	}
-	if err := v.restoreCheckpoint(base); err != nil {
-		return err
-	}
-	if _, err := v.replay(); err != nil && !errors.Is(err, blockstore.ErrDamaged) {
-		return err
 	}
 	r.Done = append(r.Done, fmt.Sprintf("set the segments aside, and went back to commit %d", reach))
 	lost := fmt.Sprintf("all changes after commit %d", reach)

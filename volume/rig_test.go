@@ -70,7 +70,9 @@ func openRig(t tester) *rig {
 }
 
 func (r *rig) tryOpen() (err error) {
-	r.store.Reserved, _ = r.disk.Reserve(r.store.Reserved)
+	if !r.store.PrivateIndex || !r.options.ReadOnly {
+		r.store.Reserved, _ = r.disk.Reserve(r.store.Reserved)
+	}
 	r.Volume, err = Open(r.store, r.options)
 	return err
 }
@@ -159,7 +161,7 @@ func (r *rig) requireHas(name string, want []byte) {
 }
 
 func (r *rig) numbers(kind blockstore.Kind) []uint64 {
-	sizes, err := r.disk.List(kind)
+	sizes, err := r.disk.List(kind, 0)
 	require.NoError(r.t, err)
 	return slices.Sorted(maps.Keys(sizes))
 }

@@ -179,10 +179,11 @@ func (f *folding) addSnapshot(name string) SnapshotInfo {
 		f.LastSnapshot = f.LastSnapshot%lastSnapshotNumber + 1
 	}
 	s := &snapshot{Snapshot: index.Snapshot{
-		Commit: f.commit, Name: name, Time: time.Now(), Number: f.LastSnapshot,
+		Commit: f.generation, Name: name, Time: time.Now(), Number: f.LastSnapshot,
 		LastIno: f.LastIno, Inodes: f.Inodes, DataBytes: f.DataBytes,
 	}}
 	f.batch.SetSnapshot(s.Snapshot)
+	f.CopyOf = 0
 	f.snapshots = append(slices.Clip(f.snapshots), s)
 	return s.info()
 }
@@ -216,7 +217,7 @@ func (v *Volume) forgetSnapshot(name string) error {
 		s.gone.Store(true)
 		f.batch.DeleteSnapshot(s.Snapshot)
 		f.snapshots = slices.DeleteFunc(slices.Clone(f.snapshots), func(other *snapshot) bool { return other == s })
-		f.Sweeping = true
+		f.Sweeping, f.CopyOf = true, 0
 		return nil
 	})
 }

@@ -19,6 +19,8 @@ const (
 
 	// Less than this is not worth a checkpoint, or a new index file.
 	slack = 1 << 20
+	// A commit counts as 4 KiB at least.
+	longestRemoteJournal = 32 << 20
 )
 
 // effort is how hard upkeep tries to give space back.
@@ -35,6 +37,7 @@ const (
 type upkeep struct {
 	unflushedClaims atomic.Int64  // of epochs that are committed
 	removals        atomic.Uint64 // of segments, counted just before each
+	holds           atomic.Int32  // while there are any, no segment is cleaned or removed
 	stopped         atomic.Bool
 	running         sync.Mutex
 
@@ -47,7 +50,7 @@ func (v *Volume) wakeUpkeep() {
 	u := &v.upkeep
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if v.options.manual || u.stopped.Load() {
+	if v.options.manual || v.options.ReadOnly || u.stopped.Load() {
 		return
 	}
 	if !u.due {
@@ -206,6 +209,8 @@ func (v *Volume) tendIndex(how effort) error {
 	// A checkpoint is about a third of the index. So one is due when the journal has outgrown the last, and also
 	// when that is as large as the index, of which most must then have been deleted.
 	due := journal > max(slack, checkpoint, live/2) || checkpoint > max(slack, live)
+	// Each commit in a bucket is a request for the next machine that mounts it.
+	due = due || v.writeOnce && journal > longestRemoteJournal
 	sparse := used-live > max(slack, live)
 	switch how {
 	case routine:
@@ -215,7 +220,7 @@ func (v *Volume) tendIndex(how effort) error {
 		due, sparse = journal > 0 || due, used-live > live/16
 	}
 	var checkpointErr, compactErr error
-	if due {
+	if due && !v.options.ReadOnly {
 		checkpointErr = v.checkpointFlushed()
 	}
 	if sparse {

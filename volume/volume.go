@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
@@ -25,6 +26,10 @@ type Store struct {
 	Superblock blockstore.Superblock
 	Reserved   int64 // what the disk holds back already
 	IndexPath  string
+	// A PrivateIndex is no part of the store, but this process's own, and is written even if the volume is read-only.
+	PrivateIndex bool
+	// TookOver is set if the writer before may still be running.
+	TookOver bool
 
 	// Limit sets these.
 	limit int64
@@ -45,7 +50,7 @@ func StoreIn(f *blockstore.Folder) Store {
 	return Store{Disk: f, Superblock: f.Superblock, Reserved: f.Reserved(), IndexPath: filepath.Join(f.Path, "index.db")}
 }
 
-// Options configure an open volume. All but Restoring must be set.
+// Options configure an open volume. The first four must be set.
 type Options struct {
 	Engine  codec.Engine
 	Setting codec.Setting
@@ -55,9 +60,16 @@ type Options struct {
 	ReadOnly bool
 	// Restoring hears how many records Open has changed, if it has a restore to finish.
 	Restoring Progress
+	// Snapshot names one that a read-only volume shows in place of the present.
+	Snapshot string
+	// Poll is how often a read-only volume in a bucket looks for new commits. If it is zero, it looks only when a segment
+	// has gone.
+	Poll time.Duration
 
 	// manual turns off commits and upkeep in the background, for tests that choose their moments.
 	manual bool
+	// receiving is for the target of a copy, whose unfinished work is not its own to finish.
+	receiving bool
 }
 
 // Volume is an open filesystem. It is safe for concurrent use.
@@ -65,9 +77,12 @@ type Volume struct {
 	options   Options
 	store     Store
 	blockSize int64
+	writeOnce bool
 
 	index    *index.Index
-	present  index.Reader // the index, unless the volume is read-only and a restore is unfinished
+	present  index.Reader // the index, unless the volume is read-only and shows a snapshot
+	fixed    *snapshot    // that of Options.Snapshot
+	follower follower
 	space    *blockstore.Space
 	segments *blockstore.Segments
 	log      *blockstore.Log
@@ -111,16 +126,23 @@ func Open(store Store, options Options) (*Volume, error) {
 	if err := options.Setting.Check(); err != nil {
 		return nil, err
 	}
-	v := newVolume(store, options)
-	if err := v.start(); err != nil {
+	for attempt := 1; ; attempt++ {
+		v := newVolume(store, options)
+		err := v.start()
+		if err == nil {
+			return v, nil
+		}
 		v.upkeep.stop()
-		return nil, errors.Join(err, v.closeFiles())
+		// Another process that writes the store may have added to its log meanwhile, or replaced it.
+		raced := errors.Is(err, errOvertaken) || store.PrivateIndex && options.ReadOnly && isLost(err)
+		if err = errors.Join(err, v.closeFiles()); !raced || attempt == 4 {
+			return nil, err
+		}
 	}
-	return v, nil
 }
 
 func newVolume(store Store, options Options) *Volume {
-	v := &Volume{options: options, store: store, blockSize: int64(store.Superblock.BlockSize)}
+	v := &Volume{options: options, store: store, blockSize: int64(store.Superblock.BlockSize), writeOnce: store.Disk.WriteOnce()}
 	v.space = blockstore.NewSpace(store.Disk, store.Reserved)
 	v.writeback, v.cache = newWriteback(v), newCache(options.Memory, int(v.blockSize))
 	return v
@@ -132,28 +154,31 @@ func (v *Volume) start() error {
 		return err
 	}
 	v.index.LimitGrowth(v.store.room)
-	if err := v.ledger.load(v.index); err != nil {
+	if err := cmp.Or(v.fence(), v.ledger.load(v.index)); err != nil {
 		return err
 	}
-	if v.segments, err = blockstore.OpenSegments(v.store.Disk, v.space, v.ledger.LastSegment+1); err != nil {
+	v.committed, _ = v.index.Progress()
+	nextSegment := v.ledger.LastSegment + 1
+	if v.writeOnce {
+		nextSegment = max(nextSegment, (v.committed+1)*blockstore.NumbersPerCommit)
+	}
+	if v.segments, err = blockstore.OpenSegments(v.store.Disk, v.space, nextSegment); err != nil {
 		return err
 	}
 	v.publish()
 	v.lastIno.Store(uint64(v.ledger.LastIno))
 	v.present = v.index.Reader
 	v.nodes.init(v.loadNode, v.options.Memory.budget)
-	v.committed, _ = v.index.Progress()
 	v.epoch = v.newEpoch(v.committed + 1)
 
-	if v.committed == 0 {
-		return v.format()
-	}
 	unfinished, err := restoring(v.ledger.snapshots, v.ledger.Totals)
-	if unfinished != nil && v.options.ReadOnly {
-		v.present = v.index.At(unfinished.Commit, nil)
-	}
-	if err != nil || v.options.ReadOnly {
+	switch {
+	case err != nil:
 		return err
+	case v.options.ReadOnly:
+		return v.startReading()
+	case v.ledger.LastIno == 0:
+		return v.format()
 	}
 	if logIsBehind {
 		v.options.Log.Warn("the journal has lost its end; writing a checkpoint from the index")
@@ -161,7 +186,12 @@ func (v *Volume) start() error {
 			return err
 		}
 	}
-	if v.setReserve(); unfinished != nil {
+	if v.setReserve(); v.options.receiving {
+		return nil
+	} else if err := v.dropUnfinishedCopy(); err != nil {
+		return err
+	}
+	if unfinished != nil {
 		if err := v.finishRestore(unfinished); err != nil {
 			return err
 		}
@@ -170,10 +200,30 @@ func (v *Volume) start() error {
 	return v.index.Orphans(func(ino index.Ino) error { return v.reclaimNow(Ino(ino)) })
 }
 
+func (v *Volume) startReading() (err error) {
+	v.follower.shown.Store(v.ledger.Restoring)
+	if v.present = v.index.Durable().Showing(&v.follower.shown); v.options.Snapshot != "" {
+		if v.fixed, err = v.findSnapshot(v.options.Snapshot); err != nil {
+			return err
+		}
+		v.present = v.index.Durable().At(v.fixed.Commit, &v.fixed.gone)
+	}
+	if v.ledger.LastIno == 0 {
+		err = v.format()
+	}
+	if v.Follows() && err == nil {
+		v.nodes.loading = &v.follower.loading
+		if v.mirrorSegments(); v.options.Poll > 0 {
+			v.pollLater()
+		}
+	}
+	return err
+}
+
 func (v *Volume) publish() { v.published.Store(new(v.ledger.summary)) }
 
 func (v *Volume) format() error {
-	if bytes, _ := v.segments.Usage(); bytes > 0 {
+	if bytes, _ := v.segments.Usage(); bytes > 0 && !v.Follows() {
 		return fmt.Errorf("the store is %w: it has segments, but no journal, checkpoint or index; restore it from a backup",
 			blockstore.ErrDamaged)
 	}
@@ -307,12 +357,17 @@ func (v *Volume) Failure() error {
 	return nil
 }
 
+// Abandon makes the volume read-only for good, since its store cannot be written any more.
+func (v *Volume) Abandon(cause error) { _ = v.fail(cause) }
+
 // fail makes the volume read-only for good. Nothing is retried: after a failed flush Linux may have dropped the
 // pages, and a second flush would then succeed without them.
 func (v *Volume) fail(cause error) error {
 	cure := "mend or free the disk, and mount again"
 	if errors.Is(cause, index.ErrDamaged) {
 		cure = "unmount, and run gpufs fsck --repair"
+	} else if v.writeOnce {
+		cure = "copy out what is not stored, and mount again"
 	}
 	failure := fmt.Errorf("changes since the last commit cannot be stored: %w; %s", cause, cure)
 	if v.failure.CompareAndSwap(nil, &failure) {
@@ -349,6 +404,10 @@ func (v *Volume) Usage() (Usage, error) {
 		unclaimed = 0
 	}
 	reserve -= max(unclaimed, 0)
+	if v.writeOnce {
+		// A bucket has neither of them.
+		free, indexFile, reserve = free+reserve, 0, 0
+	}
 	used := segments + journal + checkpoints + indexFile + reserve
 	free += unclaimed
 	if limit := v.store.limit; limit > 0 && limit-used < free+uncounted {

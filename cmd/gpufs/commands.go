@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/volume"
@@ -55,7 +56,14 @@ func (d *daemon) work(request control.Request, progress volume.Progress) (reply 
 	case control.Compact:
 		err = v.Compact()
 	case control.Check:
-		reply.Report, err = checkFolder(d.folder, func() (volume.Report, error) { return v.Check(progress) })
+		reply.Report, err = checkStore(d.opened, func() (volume.Report, error) { return v.Check(progress) })
+	case control.Hold:
+		err = v.Hold(func(closing func() bool) (err error) {
+			for ; err == nil && !closing(); time.Sleep(100 * time.Millisecond) {
+				err = progress(1, 1)
+			}
+			return err
+		})
 	case control.Dedup:
 		reply.Outcome, err = v.Dedup(request.Trees, progress)
 	case control.Recompress:

@@ -18,10 +18,10 @@ import (
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/engine"
 	"github.com/gpufs/gpufs/internal/metrics"
@@ -40,7 +40,7 @@ type daemon struct {
 
 	logs   logSink
 	log    *slog.Logger
-	folder *blockstore.Folder
+	opened *store
 	memory *volume.Memory
 	engine *engine.Engine
 	volume *volume.Volume
@@ -69,7 +69,7 @@ func (d *daemon) run(ready func()) error {
 	}
 	stopProfile := d.startProfile()
 	d.commands.Handle, d.restores = d.handle, make(chan *restoreRequest)
-	if err := d.commands.Listen(d.mount.Device, d.store); err != nil {
+	if err := d.listen(); err != nil {
 		return errors.Join(err, d.stop())
 	}
 	d.log.Info("mounted", "store", d.store, "mountpoint", d.mountpoint, "pid", os.Getpid())
@@ -87,6 +87,14 @@ func (d *daemon) run(ready func()) error {
 	close(d.closed)
 	d.commands.Drain()
 	return d.outcome
+}
+
+// listen takes commands. Readers of a bucket have no hold on it, so only its writer is found by its name.
+func (d *daemon) listen() error {
+	if bucket.IsURL(d.store) && d.options.readOnly() {
+		return d.commands.Listen(d.mount.Device, "")
+	}
+	return d.commands.Listen(d.mount.Device, d.store)
 }
 
 // notifySystemd does nothing unless this is the process of a service.
@@ -120,8 +128,15 @@ func (d *daemon) serveMetrics() {
 
 // await returns once the volume is closed.
 func (d *daemon) await(signals <-chan os.Signal) error {
+	var lost <-chan struct{}
+	if d.opened.bucket != nil {
+		lost = d.opened.bucket.Lost()
+	}
 	for {
 		select {
+		case <-lost:
+			lost = nil
+			d.volume.Abandon(fmt.Errorf("another writer has taken %s over", d.store))
 		case <-d.server.Done():
 			d.notifySystemd(systemd.SdNotifyStopping)
 			return d.close()
@@ -138,7 +153,7 @@ func (d *daemon) await(signals <-chan os.Signal) error {
 }
 
 // start checks all that it can before it changes anything.
-func (d *daemon) start() error {
+func (d *daemon) start() (err error) {
 	hidesFiles, err := d.checkMountpoint()
 	if err != nil {
 		return err
@@ -146,14 +161,21 @@ func (d *daemon) start() error {
 	if err := fs.Probe(); err != nil {
 		return err
 	}
-	creating := blockstore.IsVacant(d.store) && !d.options.readOnly()
-	if !creating {
-		if d.folder, err = openFolder(d.store, !d.options.readOnly()); err != nil {
-			return err
+	remote := d.options.bucket.forBucket(d.user)
+	remote.Log = d.log
+	d.opened, err = openStore(d.store, !d.options.readOnly(), remote)
+	creating := errors.Is(err, errVacant) && !d.options.readOnly()
+	if err != nil && !creating {
+		return err
+	}
+	defer func() {
+		if err != nil && d.opened != nil {
+			// This lets go of a bucket's lease.
+			_ = d.opened.Close()
 		}
-		if asked, has := d.options.blockSize, d.folder.Superblock.BlockSize; asked != 0 && asked != has {
-			return fmt.Errorf("store %s was made with block_size=%dK, which cannot change; leave the option out", d.store, has>>10)
-		}
+	}()
+	if asked := d.options.blockSize; !creating && asked != 0 && asked != d.opened.Superblock.BlockSize {
+		return fmt.Errorf("store %s was made with block_size=%dK, which cannot change; leave the option out", d.store, d.opened.Superblock.BlockSize>>10)
 	}
 	if address := d.options.metrics; address != "" {
 		if d.metrics, err = net.Listen("tcp", address); err != nil {
@@ -169,12 +191,12 @@ func (d *daemon) start() error {
 
 	_, statErr := os.Stat(d.store)
 	if creating {
-		if d.folder, err = blockstore.CreateFolder(d.store, cmp.Or(d.options.blockSize, codec.MaxBlockSize)); err != nil {
+		if d.opened, err = createStore(d.store, cmp.Or(d.options.blockSize, codec.MaxBlockSize), remote); err != nil {
 			return err
 		}
 	}
 	if err := d.serve(nil); err != nil {
-		if creating {
+		if creating && d.opened.folder != nil {
 			discardStore(d.store, statErr != nil)
 		}
 		return err
@@ -206,15 +228,13 @@ func (d *daemon) startEngine() (err error) {
 }
 
 func (d *daemon) serve(restoring volume.Progress) (err error) {
-	store := volume.StoreIn(d.folder)
-	if d.options.maxSize > 0 {
-		if err := store.Limit(int64(d.options.maxSize), d.folder.OtherBytes); err != nil {
-			return err
-		}
+	store, err := d.opened.limited(int64(d.options.maxSize))
+	if err != nil {
+		return err
 	}
 	d.volume, err = volume.Open(store, volume.Options{
 		Engine: d.engine, Setting: d.options.setting, Memory: d.memory, Log: d.log, ReadOnly: d.options.readOnly(),
-		Restoring: restoring,
+		Restoring: restoring, Snapshot: d.options.snapshot, Poll: d.options.bucket.poll,
 	})
 	if err != nil {
 		return fmt.Errorf("cannot open store %s: %w", d.store, err)
@@ -280,7 +300,10 @@ func (d *daemon) close() error {
 		// The next mount may want the port as soon as it has the store.
 		_ = d.metrics.Close()
 	}
-	d.volume.Interrupt()
+	if d.volume.Interrupt(); d.volume.Follows() {
+		// A reader has nothing to lose, and need not wait out an outage.
+		d.opened.bucket.Interrupt()
+	}
 	d.inUse.Lock()
-	return errors.Join(d.volume.Close(), d.folder.Close())
+	return errors.Join(d.volume.Close(), d.opened.Close())
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/mounttable"
 	"github.com/gpufs/gpufs/internal/treecopy"
 	"github.com/gpufs/gpufs/volume"
@@ -49,7 +50,7 @@ func exportCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "export STORE DIR [PATH…]",
 		Short: "Copy the files out of a store, with no FUSE and no GPU",
-		Long: "Copy all files, or those under each PATH, out of a store that is not mounted, with all metadata.\n" +
+		Long: "Copy all files, or those under each PATH, out of a store, with all metadata. A folder must not be mounted.\n" +
 			"PATH is from the top of the store, and keeps its place under DIR. Nothing that DIR has is changed.\n" +
 			"What can be read of a damaged file is saved as NAME.damaged.",
 		Example: "  gpufs export /data/store /other/disk\n  gpufs export /data/store /tmp/old runs/7 --snapshot monday",
@@ -65,7 +66,7 @@ func exportCommand() *cobra.Command {
 			switch x.Paths = args[2:]; {
 			case err != nil:
 				return err
-			case t.daemon != nil && !t.daemon.Status.ReadOnly:
+			case t.daemon != nil && !t.daemon.Status.ReadOnly && !bucket.IsURL(t.store):
 				return fmt.Errorf("store %s is mounted; unmount %s first, or copy from there with cp -a", t.store, t.daemon.Status.Mountpoint)
 			case liesIn(x.To, t.store):
 				return fmt.Errorf("%s is inside the store; name a directory outside it", args[1])

@@ -3,7 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
+	"os"
 	"slices"
 	"strings"
 
@@ -72,9 +72,12 @@ func fsckCommand() *cobra.Command {
 
 const superblockProblem = "one copy of the superblock is damaged"
 
-func checkFolder(folder *blockstore.Folder, check func() (volume.Report, error)) (volume.Report, error) {
+func checkStore(s *store, check func() (volume.Report, error)) (volume.Report, error) {
+	if s.bucket != nil {
+		s.bucket.DropCache()
+	}
 	report, err := check()
-	if !folder.SuperblockIsWhole() {
+	if !s.SuperblockIsWhole() {
 		report.LogProblems = append(report.LogProblems, superblockProblem)
 	}
 	return report, err
@@ -89,19 +92,22 @@ func (t target) fsck(repair bool, progress volume.Progress) (report volume.Repor
 		reply, err := t.daemon.Ask(control.Request{Command: control.Check}, progress)
 		return reply.Report, repaired, err
 	}
-	err = t.withFolder(repair, func(folder *blockstore.Folder, options volume.Options) (err error) {
-		inspect := func() (volume.Report, error) { return volume.Inspect(volume.StoreIn(folder), options, progress) }
+	remote := bucketOptions(os.Stderr)
+	// A repair uses the numbers of the commits that it gives up again, so those must go at once.
+	remote.NoGrace = true
+	err = t.withStoreAs(repair, remote, func(s *store, options volume.Options) (err error) {
+		inspect := func() (volume.Report, error) { return volume.Inspect(s.Store, options, progress) }
 		var mended []string
-		if repair && !folder.SuperblockIsWhole() {
-			if err := folder.MendSuperblock(); err != nil {
+		if repair && !s.SuperblockIsWhole() {
+			if err := s.MendSuperblock(); err != nil {
 				return err
 			}
 			mended = []string{"rewrote the damaged copy of the superblock"}
 		}
-		if report, err = checkFolder(folder, inspect); err != nil || !repair {
+		if report, err = checkStore(s, inspect); err != nil || !repair {
 			return err
 		}
-		if repaired, err = volume.Repair(volume.StoreIn(folder), options, report, folder.SetAside); err == nil && len(repaired.Done) > 0 {
+		if repaired, err = volume.Repair(s.Store, options, report, s.SetAside); err == nil && len(repaired.Done) > 0 {
 			report, err = inspect()
 		}
 		repaired.Done = append(mended, repaired.Done...)
@@ -156,8 +162,8 @@ func (r fsckResult) verdict(t target) error {
 	case len(r.Problems) > 0:
 		return fmt.Errorf("the metadata has problems; with the store unmounted, run gpufs fsck --repair %s", t.store)
 	case len(r.Lost) > 0:
-		return fmt.Errorf("not all could be saved; the files that were given up are in %s",
-			filepath.Join(t.store, blockstore.SetAsideFolder))
+		return fmt.Errorf("not all could be saved; the files that were given up are under %s/ in the store",
+			blockstore.SetAsideFolder)
 	case len(r.Damaged) > 0:
 		return fmt.Errorf("damaged files: %d; their other bytes can be read; restore or delete them", len(r.Damaged))
 	}

@@ -29,14 +29,15 @@ type logSink struct {
 
 func (l *logSink) open(d *daemon) {
 	l.mu.Lock()
+	folder := d.opened.logFolder(d.options.readOnly())
 	toJournal, _ := journal.StderrIsJournalStream() // in doubt it is not
 	switch l.out, l.name = io.Discard, "nowhere"; {
 	case toJournal:
 		l.out, l.name = prioritized(writeToJournal), fmt.Sprintf("the journal: journalctl _PID=%d", os.Getpid())
 	case !d.background:
 		l.out, l.name = os.Stderr, "standard error"
-	case !d.options.readOnly():
-		l.openFile(filepath.Join(d.store, "gpufs.log"))
+	case folder != "":
+		l.openFile(filepath.Join(folder, "gpufs.log"))
 	default:
 		if system, err := syslog.New(syslog.LOG_DAEMON, "gpufs"); err == nil {
 			l.out, l.name = toSyslog(system), "syslog"

@@ -21,7 +21,7 @@ type usageError struct{ error }
 
 var commands = []func() *cobra.Command{
 	mountCommand, unmountCommand, statsCommand, fsckCommand, compactCommand, benchCommand, duCommand, setCommand,
-	recompressCommand, snapshotCommand, cloneCommand, dedupCommand, importCommand, exportCommand, doctorCommand,
+	recompressCommand, snapshotCommand, cloneCommand, dedupCommand, importCommand, exportCommand, copyCommand, doctorCommand,
 }
 
 func main() {

@@ -1,26 +1,29 @@
 package main
 
 import (
+	"bufio"
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/mounttable"
 )
 
 // readyVariable tells a daemon that descriptor 3 leads to the command that started it. It writes there what the
-// user should see, and then readyMark if the mount works.
+// user should see, and then a line of endMark and the error, or of endMark alone if the mount works.
 const (
 	readyVariable = "GPUFS_READY"
-	readyMark     = "\x00"
+	endMark       = "\x00"
 )
 
 // defaultSource, in place of a store, means the mountpoint's default one.
@@ -33,9 +36,10 @@ func mountCommand() *cobra.Command {
 		Use:   "mount [STORE] MOUNTPOINT",
 		Short: "Mount a store, creating it if it is missing or empty",
 		Long: "Mount a store, creating it if it is missing or empty, and return once the mount works.\n" +
-			"Without STORE, each mountpoint has a default one.\n\n" + optionsHelp,
-		Example: "  gpufs mount /mnt/x\n  gpufs mount /data/store /mnt/x -o codec=zstd:6,max_size=500G",
-		Args:    cobra.RangeArgs(1, 2),
+			"STORE is a folder or s3://bucket/prefix. Without it, each mountpoint has a default one.\n\n" + optionsHelp,
+		Example: "  gpufs mount /mnt/x\n  gpufs mount /data/store /mnt/x -o codec=zstd:6,max_size=500G\n" +
+			"  gpufs mount s3://bucket/sets /mnt/x -o ro,cache_size=200G",
+		Args: cobra.RangeArgs(1, 2),
 		RunE: func(_ *cobra.Command, args []string) error {
 			d, err := newDaemon(args, optionLists)
 			if err != nil {
@@ -71,7 +75,20 @@ func newDaemon(args, optionLists []string) (*daemon, error) {
 		return nil, err
 	}
 	d := &daemon{options: options, optionLists: optionLists, user: os.Stderr}
-	return d, d.locate(args)
+	if err := d.locate(args); err != nil {
+		return nil, err
+	}
+	if !bucket.IsURL(d.store) {
+		if d.options.bucket != defaultOptions().bucket {
+			return nil, usageError{errors.New("cache_dir, cache_size, timeout, lease, grace and poll are for a store in S3; leave them out")}
+		}
+		return d, nil
+	}
+	cache := &d.options.bucket.cacheDir
+	*cache, err = mounttable.Resolve(cmp.Or(*cache, defaultCacheDir()))
+	// The daemon runs in another directory.
+	d.optionLists = append(slices.Clip(optionLists), "cache_dir="+quoteOption(*cache))
+	return d, err
 }
 
 func (d *daemon) locate(args []string) (err error) {
@@ -87,7 +104,7 @@ func (d *daemon) locate(args []string) (err error) {
 			return err
 		}
 	}
-	if d.store, err = mounttable.Resolve(store); err == nil && filepath.Dir(d.store) == "/dev" && d.store != "/dev/shm" {
+	if d.store, err = resolveStore(store); err == nil && filepath.Dir(d.store) == "/dev" && d.store != "/dev/shm" {
 		return fmt.Errorf("a store is a folder, and not a device such as %s; mount the disk first, and name a folder on it", d.store)
 	}
 	return err
@@ -130,19 +147,20 @@ func spawn(d *daemon) error {
 		return err
 	}
 
-	said, err := io.ReadAll(fromDaemon)
-	lines, ready := strings.CutSuffix(string(said), readyMark)
-	if ready || err != nil {
-		fmt.Fprint(os.Stderr, lines)
-		return err
+	for lines := bufio.NewScanner(fromDaemon); lines.Scan(); {
+		outcome, ended := strings.CutPrefix(lines.Text(), endMark)
+		switch {
+		case !ended:
+			fmt.Fprintln(os.Stderr, outcome)
+		case outcome == "":
+			return nil
+		default:
+			// Its end lets go of the store.
+			_ = child.Wait()
+			return errors.New(outcome)
+		}
 	}
-	if err := child.Wait(); child.ProcessState.ExitCode() != 1 || lines == "" {
-		return fmt.Errorf("the daemon died (%w); mount with -f to see why", err)
-	}
-	// The last line is the error, which the caller prints.
-	last := strings.LastIndex(strings.TrimSuffix(lines, "\n"), "\n") + 1
-	fmt.Fprint(os.Stderr, lines[:last])
-	return errors.New(strings.TrimPrefix(strings.TrimSpace(lines[last:]), "gpufs: "))
+	return fmt.Errorf("the daemon died (%w); mount with -f to see why", child.Wait())
 }
 
 // runForUser runs the daemon, and lets the command that spawned it, if one did, know how the start went.
@@ -156,11 +174,11 @@ func (d *daemon) runForUser() error {
 	d.user, d.background = toCommand, true
 	err := d.run(func() {
 		// The mount works whether or not the command is still there to hear it.
-		_, _ = toCommand.WriteString(readyMark)
+		_, _ = toCommand.WriteString(endMark + "\n")
 		_ = toCommand.Close()
 	})
 	if err != nil {
-		tell(toCommand, err.Error())
+		_, _ = toCommand.WriteString(endMark + printable(err.Error()) + "\n")
 	}
 	return err
 }

@@ -4,19 +4,23 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"math"
 	"net"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/policy"
 	"github.com/gpufs/gpufs/internal/spelling"
 	"github.com/gpufs/gpufs/volume"
@@ -36,7 +40,17 @@ const optionsHelp = `Mount options:
     gpu_memory=SIZE         on the GPU, besides the driver's context (512M)
     io=auto|cached|direct   use of the kernel's page cache (auto)
     metrics=[HOST:]PORT     serve Prometheus metrics; without HOST, on loopback (off)
-    ro, allow_other, nosuid, nodev, noexec, sync, and mount(8)'s other usual ones`
+    snapshot=NAME           show that snapshot, read-only
+    ro, allow_other, nosuid, nodev, noexec, sync, and mount(8)'s other usual ones
+
+For a store in S3:
+
+    cache_dir=DIR           for the index and the cache (/var/cache/gpufs, or ~/.cache/gpufs)
+    cache_size=SIZE         of the cache (8G)
+    timeout=TIME            how long an outage is waited out (5m)
+    lease=TIME              how long a silent writer keeps others out (30s)
+    grace=TIME              how long dead objects stay for readers (15m)
+    poll=TIME               how often a reader looks for commits (2s)`
 
 type mountOptions struct {
 	engine             string
@@ -46,12 +60,29 @@ type mountOptions struct {
 	memory, gpuMemory  int
 	io                 fs.IOMode
 	metrics            string // an address to listen on
+	snapshot           string
+	bucket             remoteOptions
 	allowOther         bool
 	flags              uintptr
 }
 
+type remoteOptions struct {
+	cacheDir                    string
+	cacheSize                   int
+	timeout, lease, grace, poll time.Duration
+}
+
+func (r remoteOptions) forBucket(user io.Writer) bucket.Options {
+	o := bucketOptions(user)
+	o.CacheDir, o.CacheSize, o.Timeout, o.Lease, o.Grace = r.cacheDir, int64(r.cacheSize), r.timeout, r.lease, r.grace
+	o.KeepGrace = false
+	return o
+}
+
 func defaultOptions() mountOptions {
+	usual := bucket.DefaultOptions()
 	return mountOptions{
+		bucket: remoteOptions{cacheSize: 8 << 30, timeout: usual.Timeout, lease: usual.Lease, grace: usual.Grace, poll: 2 * time.Second},
 		engine: "auto", setting: codec.Default(),
 		memory: volume.DefaultMemory, gpuMemory: gpu.DefaultMemory, io: fs.IOAuto, allowOther: os.Geteuid() == 0,
 	}
@@ -74,7 +105,27 @@ var valueOptions = map[string]func(o *mountOptions, value string) error{
 	"memory":     func(o *mountOptions, value string) error { return parseSize(&o.memory, value, volume.MinMemory) },
 	"gpu_memory": func(o *mountOptions, value string) error { return parseSize(&o.gpuMemory, value, 32<<20) },
 	"metrics":    func(o *mountOptions, value string) error { return parseAddress(&o.metrics, value) },
+	"snapshot": func(o *mountOptions, value string) error {
+		o.snapshot = value
+		return volume.CheckSnapshotName(value)
+	},
+	"cache_dir": func(o *mountOptions, value string) error {
+		if o.bucket.cacheDir = value; value == "" {
+			return errors.New("name a folder")
+		}
+		return nil
+	},
+	"cache_size": func(o *mountOptions, value string) error { return parseSize(&o.bucket.cacheSize, value, 16<<20) },
+	"timeout":    func(o *mountOptions, value string) error { return parseTime(&o.bucket.timeout, value, time.Second) },
+	"lease":      func(o *mountOptions, value string) error { return parseTime(&o.bucket.lease, value, time.Second) },
+	"grace":      func(o *mountOptions, value string) error { return parseTime(&o.bucket.grace, value, 0) },
+	"poll": func(o *mountOptions, value string) error {
+		return parseTime(&o.bucket.poll, value, 10*time.Millisecond)
+	},
 }
+
+// The values of these are users' text, and keep their letter case.
+var textOptions = []string{"snapshot", "cache_dir"}
 
 func settingOption(key string) func(*mountOptions, string) error {
 	return func(o *mountOptions, value string) error {
@@ -115,8 +166,20 @@ var ignoredOptions = []string{
 
 var errUnknownOption = errors.New("unknown option")
 
+// As for mount(8), a value in double quotes may have commas. Within them, two double quotes stand for one.
+var optionPattern = regexp.MustCompile(`(?s)(?:"[^"]*"|[^,])+`)
+
 func splitOptions(lists []string) []string {
-	return strings.FieldsFunc(strings.Join(lists, ","), func(r rune) bool { return r == ',' })
+	return optionPattern.FindAllString(strings.Join(lists, ","), -1)
+}
+
+func quoteOption(value string) string { return `"` + strings.ReplaceAll(value, `"`, `""`) + `"` }
+
+func unquoteOption(value string) string {
+	if len(value) < 2 || value[0] != '"' || value[len(value)-1] != '"' {
+		return value
+	}
+	return strings.ReplaceAll(value[1:len(value)-1], `""`, `"`)
 }
 
 // parseOptions takes comma-separated lists. A later option wins over an earlier one.
@@ -127,6 +190,10 @@ func parseOptions(lists []string) (mountOptions, error) {
 			return o, usageError{err}
 		}
 	}
+	if o.snapshot != "" {
+		// mount(8) passes rw unless it is told otherwise.
+		o.flags |= syscall.MS_RDONLY
+	}
 	return o, nil
 }
 
@@ -135,7 +202,10 @@ func (o *mountOptions) apply(option string) error {
 	key, value, assigns := strings.Cut(option, "=")
 	key = strings.ReplaceAll(strings.ToLower(strings.TrimSpace(key)), "-", "_")
 	if set := valueOptions[key]; set != nil {
-		if err := set(o, strings.ToLower(strings.TrimSpace(value))); err != nil {
+		if value = unquoteOption(strings.TrimSpace(value)); !slices.Contains(textOptions, key) {
+			value = strings.ToLower(value)
+		}
+		if err := set(o, value); err != nil {
 			return fmt.Errorf("option %s: %w", option, err)
 		}
 		return nil
@@ -213,6 +283,19 @@ func parseSize(to *int, value string, least int) error {
 	}
 	if *to = int(size); *to < least {
 		return fmt.Errorf("that is too little; use %dM or more", least>>20)
+	}
+	return nil
+}
+
+// parseTime takes a bare number for seconds.
+func parseTime(to *time.Duration, value string, least time.Duration) (err error) {
+	if strings.Trim(value, "0123456789.") == "" {
+		value += "s"
+	}
+	if *to, err = time.ParseDuration(strings.NewReplacer("min", "m", "sec", "s", " ", "").Replace(value)); err != nil {
+		return errors.New("that is not a time; use one such as 30s, 15m or 2h")
+	} else if *to < least {
+		return fmt.Errorf("that is too short; use %v or more", least)
 	}
 	return nil
 }

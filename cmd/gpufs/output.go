@@ -40,7 +40,7 @@ func jsonFlag(command *cobra.Command, asJSON *bool) {
 // output is what commands print as JSON.
 type output interface {
 	stats | []stats | fsckResult | []treeUsage | map[string]inquiry.Choice | passResult | cloneResult |
-		snapshotResult | []snapshotResult | restoreResult | deleteResult | []finding | importResult | exportResult
+		snapshotResult | []snapshotResult | restoreResult | deleteResult | []finding | importResult | exportResult | copyResult
 }
 
 func printJSON[T output](value T) error {

@@ -6,10 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"syscall"
-	"time"
 
-	"github.com/gpufs/gpufs/blockstore"
-	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/mounttable"
 )
 
@@ -17,6 +15,9 @@ import (
 func (d *daemon) checkMountpoint() (hasFiles bool, err error) {
 	if mounttable.Within(d.store, d.mountpoint) || mounttable.Within(d.mountpoint, d.store) {
 		return false, fmt.Errorf("store %s and mountpoint %s lie one within the other; keep them apart", d.store, d.mountpoint)
+	}
+	if cache := d.options.bucket.cacheDir; bucket.IsURL(d.store) && mounttable.Within(cache, d.mountpoint) {
+		return false, fmt.Errorf("the cache %s would lie within the mount; name another folder with cache_dir=", cache)
 	}
 	for {
 		m, found, err := mounttable.At(d.mountpoint)
@@ -46,30 +47,4 @@ func (d *daemon) checkMountpoint() (hasFiles bool, err error) {
 	// Its error is io.EOF for an empty directory, and only a warning depends on it.
 	names, _ := directory.Readdirnames(1)
 	return len(names) > 0, directory.Close()
-}
-
-// openFolder opens a store. It waits for a daemon that has been unmounted and is still writing, however long that
-// takes, and a little for one that is only just starting or ending.
-func openFolder(path string, writable bool) (*blockstore.Folder, error) {
-	const grace = 3 * time.Second
-	for deadline := time.Now().Add(grace); ; time.Sleep(20 * time.Millisecond) {
-		folder, err := blockstore.OpenFolder(path, writable)
-		if !errors.Is(err, blockstore.ErrInUse) {
-			return folder, err
-		}
-		holder, findErr := control.ForStore(path)
-		switch expired := time.Now().After(deadline); {
-		case findErr == nil && holder.Status.Finishing:
-			deadline = time.Now().Add(grace)
-		case findErr == nil && (expired || isMountedHere(holder)):
-			return nil, fmt.Errorf("%w by pid %d; unmount %s first", err, holder.Status.PID, holder.Status.Mountpoint)
-		case expired:
-			return nil, fmt.Errorf("%w by another process; unmount it, or wait for gpufs fsck or compact to end", err)
-		}
-	}
-}
-
-func isMountedHere(d *control.Daemon) bool {
-	m, found, _ := mounttable.At(d.Status.Mountpoint) // without a table it is not known to be
-	return found && m.Device == d.Status.Device && m.Source == d.Status.Store
 }

@@ -53,7 +53,7 @@ func (d *daemon) restore(r *restoreRequest) (fatal error) {
 			fatal = d.serve(r.progress)
 		}
 		if fatal == nil {
-			fatal = d.commands.Listen(d.mount.Device, d.store)
+			fatal = d.listen()
 		}
 		d.log.Info("restoring a snapshot", "name", r.name, "undo", r.undo.Name, "error", errors.Join(err, fatal))
 	}

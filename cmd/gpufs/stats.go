@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/mounttable"
 	"github.com/gpufs/gpufs/volume"
@@ -270,7 +271,11 @@ func (s stats) print() {
 	if s.Snapshots > 0 {
 		row("snapshots", fmt.Sprintf("%d, whose data counts as stored", s.Snapshots))
 	}
-	row("on disk", fmt.Sprintf("%s, with a reserve of %s; %s free", humanBytes(s.DiskBytes), humanBytes(s.ReserveBytes), humanBytes(s.FreeBytes)))
+	if bucket.IsURL(s.Store) {
+		row("in bucket", humanBytes(s.DiskBytes))
+	} else {
+		row("on disk", fmt.Sprintf("%s, with a reserve of %s; %s free", humanBytes(s.DiskBytes), humanBytes(s.ReserveBytes), humanBytes(s.FreeBytes)))
+	}
 	if s.PID == 0 {
 		return
 	}

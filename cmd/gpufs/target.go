@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/mounttable"
 	"github.com/gpufs/gpufs/volume"
@@ -22,12 +23,15 @@ type target struct {
 
 // findTarget takes a path in a mount, or a store.
 func findTarget(path string) (target, error) {
-	path, err := mounttable.Resolve(path)
+	path, err := resolveStore(path)
 	if err != nil {
 		return target{}, err
 	}
 	if daemon, err := control.ForStore(path); err == nil && isMountedHere(daemon) {
 		return target{daemon: daemon, store: path}, nil
+	}
+	if bucket.IsURL(path) {
+		return target{store: path}, nil
 	}
 	m, mounted, err := mounttable.Holding(path)
 	if err != nil || !mounted {
@@ -43,27 +47,36 @@ func findTarget(path string) (target, error) {
 	return target{daemon: daemon, store: daemon.Status.Store}, nil
 }
 
-// withFolder gives a command the store, and options with which to open its volume.
-func (t target) withFolder(writable bool, use func(*blockstore.Folder, volume.Options) error) error {
-	folder, err := openFolder(t.store, writable)
-	if errors.Is(err, blockstore.ErrNoStore) {
+// withStore gives a command the store, and options with which to open its volume.
+func (t target) withStore(writable bool, use func(*store, volume.Options) error) error {
+	return t.withStoreAs(writable, bucketOptions(os.Stderr), use)
+}
+
+func (t target) withStoreAs(writable bool, remote bucket.Options, use func(*store, volume.Options) error) error {
+	s, err := openStore(t.store, writable, remote)
+	if errors.Is(err, blockstore.ErrNoStore) && !bucket.IsURL(t.store) {
 		return fmt.Errorf("%s is neither in a gpufs mount nor a gpufs store; gpufs stats lists the mounts", t.store)
 	} else if err != nil {
 		return err
 	}
+	return s.lend(writable, use)
+}
+
+// lend closes the store afterwards.
+func (s *store) lend(writable bool, use func(*store, volume.Options) error) error {
 	memory, err := volume.NewMemory(256 << 20)
 	if err == nil {
-		err = use(folder, volume.Options{
+		err = use(s, volume.Options{
 			Engine: codec.CPU{}, Setting: codec.Default(), Memory: memory,
 			Log: slog.New(slog.DiscardHandler), ReadOnly: !writable,
 		})
 	}
-	return errors.Join(err, folder.Close())
+	return errors.Join(err, s.Close())
 }
 
 func (t target) withVolume(writable bool, use func(*volume.Volume) error) error {
-	return t.withFolder(writable, func(folder *blockstore.Folder, options volume.Options) error {
-		v, err := volume.Open(volume.StoreIn(folder), options)
+	return t.withStore(writable, func(s *store, options volume.Options) error {
+		v, err := volume.Open(s.Store, options)
 		if err != nil {
 			return fmt.Errorf("cannot open store %s: %w", t.store, err)
 		}

@@ -132,3 +132,18 @@ func (d *Daemon) Ask(request Request, progress volume.Progress) (Reply, error) {
 	defer c.Close()
 	return c.Wait(progress)
 }
+
+// Hold returns once the daemon holds its segments, which it does until the call is closed.
+func (d *Daemon) Hold() (*Call, error) {
+	c, err := d.Start(Request{Command: Hold})
+	if err != nil {
+		return nil, err
+	}
+	if _, err := c.next(); err != nil {
+		c.Close()
+		return nil, err
+	}
+	// If the hold ends early, its user finds segments missing.
+	go func() { _, _ = c.Wait(nil) }()
+	return c, nil
+}

@@ -6,6 +6,7 @@
 package control
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
@@ -13,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/bucket"
 	"github.com/gpufs/gpufs/internal/engine"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -31,6 +33,8 @@ const (
 	// Check answers with a Report.
 	Check   Command = "check"
 	Compact Command = "compact"
+	// Hold makes all durable, and then reports progress and removes no segment until the client hangs up.
+	Hold Command = "hold"
 	// These answer with an Outcome.
 	Dedup          Command = "dedup"
 	Recompress     Command = "recompress"
@@ -82,6 +86,11 @@ const namePrefix = "@gpufs/"
 func mountKey(device uint64) string { return fmt.Sprintf("/mount=%x/", device) }
 
 func storeKey(path string) (key string, owner int, err error) {
+	if path == "" || bucket.IsURL(path) {
+		// The same name can mean another bucket at another service.
+		identity := fmt.Sprintln(path, os.Getenv("AWS_ENDPOINT_URL_S3"), os.Getenv("AWS_ENDPOINT_URL"), os.Getenv("AWS_PROFILE"))
+		return fmt.Sprintf("/store=%.8x/", sha256.Sum256([]byte(identity))), os.Geteuid(), nil
+	}
 	var stat unix.Stat_t
 	err = unix.Stat(path, &stat)
 	return fmt.Sprintf("/store=%x:%x/", stat.Dev, stat.Ino), int(stat.Uid), err

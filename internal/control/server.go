@@ -26,7 +26,7 @@ type Server struct {
 	answering sync.RWMutex // shared by each command in progress
 }
 
-// Listen takes commands for a mount, in place of any before.
+// Listen takes commands for a mount, in place of any before. Without a store it is found only by its mount.
 func (s *Server) Listen(device uint64, store string) error {
 	key, _, err := storeKey(store)
 	if err != nil {

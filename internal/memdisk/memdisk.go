@@ -36,11 +36,13 @@ var ErrLie = errors.New("lie")
 type Disk struct {
 	size int64
 
-	mu       sync.Mutex
-	names    map[blockstore.Name]*contents
-	durable  map[blockstore.Name]*contents // the names as of their last sync
-	reserved int64
-	before   func(Op, blockstore.Name, func() Image) error
+	mu        sync.Mutex
+	names     map[blockstore.Name]*contents
+	durable   map[blockstore.Name]*contents // the names as of their last sync
+	reserved  int64
+	writeOnce bool
+	after     func(blockstore.Name)
+	before    func(Op, blockstore.Name, func() Image) error
 }
 
 // contents never changes the bytes that it has shared with an Image.
@@ -66,6 +68,16 @@ func New(size int64) *Disk {
 	return &Disk{size: size, names: map[blockstore.Name]*contents{}, durable: map[blockstore.Name]*contents{}}
 }
 
+// NewWriteOnce returns one whose files appear whole, as objects do. It is not for power cuts.
+func NewWriteOnce(size int64) *Disk {
+	d := New(size)
+	d.writeOnce = true
+	return d
+}
+
+// After sets a hook that runs after each write, and may use the disk. Set it while the disk is not in use.
+func (d *Disk) After(hook func(blockstore.Name)) { d.after = hook }
+
 // Before sets a hook that runs before each operation, and can fail it. It can take an image of the disk.
 func (d *Disk) Before(hook func(op Op, name blockstore.Name, image func() Image) error) {
 	d.mu.Lock()
@@ -90,7 +102,9 @@ func (d *Disk) do(op Op, name blockstore.Name, effect func() error) error {
 func (d *Disk) Create(name blockstore.Name) (blockstore.File, error) {
 	f := &file{d, name, new(contents)}
 	return f, d.do(Create, name, func() error {
-		d.names[name] = f.contents
+		if !d.writeOnce {
+			d.names[name] = f.contents
+		}
 		return nil
 	})
 }
@@ -114,17 +128,20 @@ func (d *Disk) Remove(name blockstore.Name) error {
 }
 
 // List implements blockstore.Disk.
-func (d *Disk) List(kind blockstore.Kind) (map[uint64]int64, error) {
+func (d *Disk) List(kind blockstore.Kind, after uint64) (map[uint64]int64, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	sizes := map[uint64]int64{}
 	for name, c := range d.names {
-		if name.Kind == kind {
+		if name.Kind == kind && name.Number > after {
 			sizes[name.Number] = int64(len(c.current))
 		}
 	}
 	return sizes, nil
 }
+
+// WriteOnce implements blockstore.Disk.
+func (d *Disk) WriteOnce() bool { return d.writeOnce }
 
 // SyncNames implements blockstore.Disk.
 func (d *Disk) SyncNames(kind blockstore.Kind) error {
@@ -197,7 +214,16 @@ func (f *file) ReadPieces(pieces [][]byte, offset int64) error {
 }
 
 func (f *file) WriteAt(pieces [][]byte, offset int64) error {
+	if after := f.disk.after; after != nil {
+		defer after(f.name)
+	}
 	return f.disk.do(Write, f.name, func() (err error) {
+		if f.disk.writeOnce && f.name.Kind != blockstore.Checkpoint {
+			if f.disk.names[f.name] != nil {
+				return blockstore.ErrOtherWriter
+			}
+			f.disk.names[f.name] = f.contents
+		}
 		w := write{int(offset), slices.Concat(pieces...)}
 		if room := int(f.disk.free()) + len(f.current) - w.at; len(w.data) > room {
 			w.data, err = w.data[:room], syscall.ENOSPC
@@ -209,7 +235,9 @@ func (f *file) WriteAt(pieces [][]byte, offset int64) error {
 
 func (f *file) Sync() error {
 	return f.disk.do(Sync, f.name, func() error {
-		f.durable, f.unsynced = bytes.Clone(f.current), nil
+		if f.durable, f.unsynced = bytes.Clone(f.current), nil; f.disk.writeOnce {
+			f.disk.names[f.name] = f.contents
+		}
 		return nil
 	})
 }

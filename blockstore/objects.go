@@ -1,0 +1,81 @@
+package blockstore
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/gpufs/gpufs/internal/parallel"
+)
+
+// On a disk that is written once, each append makes segments of its own, which are full and durable when it returns.
+
+const (
+	// A batch is cut into segments of up to this size, which are sent side by side.
+	largestObject = 16 << 20
+	// NumbersPerCommit is more segments than a commit can have. A writer numbers its own from this times its first commit,
+	// so they never meet those of a writer that it has fenced off.
+	NumbersPerCommit = 1 << 20
+)
+
+func (s *Segments) appendObjects(payloads [][]byte, priority Priority) ([]Place, error) {
+	_, limit := s.Usage()
+	total := lengthOf(payloads)
+	count := (total + min(limit, largestObject) - 1) / min(limit, largestObject)
+	var shares [][][]byte
+	for first, size, i := 0, int64(0), 0; i < len(payloads); i++ {
+		if size += int64(len(payloads[i])); size*count >= total || i == len(payloads)-1 {
+			shares, first, size = append(shares, payloads[first:i+1]), i+1, 0
+		}
+	}
+	places := make([][]Place, len(shares))
+	err := parallel.Wait(len(shares), 4, func(i int) error {
+		return s.space.Spend(priority, func() (err error) {
+			places[i], err = s.putObject(shares[i])
+			return err
+		})
+	})
+	if err != nil {
+		s.Settle(slices.Concat(places...))
+		return nil, err
+	}
+	return slices.Concat(places...), nil
+}
+
+func (s *Segments) putObject(payloads [][]byte) (places []Place, err error) {
+	s.mu.Lock()
+	g := &segment{number: s.next, full: true, pins: len(payloads)}
+	s.next++
+	s.mu.Unlock()
+	file, err := s.disk.Create(Name{Segment, g.number})
+	if err != nil {
+		return nil, err
+	} else if err := errors.Join(file.WriteAt(payloads, 0), file.Close()); err != nil {
+		return nil, err
+	}
+	for _, payload := range payloads {
+		places, g.size = append(places, Place{g.number, g.size}), g.size+int64(len(payload))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.all[g.number], s.bytes = g, s.bytes+g.size
+	return places, nil
+}
+
+// Mirror is for a reader of a store that another process writes. It takes the segments that are in use now, with a size
+// for those that are new to it. Those that it forgets can still be read, for as long as they exist.
+func (s *Segments) Mirror(sizes map[uint64]int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.mirrored = true
+	for number, g := range s.all {
+		if _, used := sizes[number]; !used {
+			s.bytes -= g.size
+			delete(s.all, number)
+		}
+	}
+	for number, size := range sizes {
+		if s.all[number] == nil {
+			s.all[number], s.bytes = &segment{number: number, size: size, full: true}, s.bytes+size
+		}
+	}
+}

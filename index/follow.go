@@ -1,0 +1,146 @@
+package index
+
+import (
+	"bytes"
+	"sync/atomic"
+)
+
+// Touched is what a commit changes, as far as a reader has to know before it applies it.
+type Touched struct {
+	// Inodes have a record changed. The value is whether the inode itself is deleted.
+	Inodes map[Ino]bool
+	// Totals is nil if they stay.
+	Totals *Totals
+}
+
+// TouchedBy reads the parts of a commit.
+func TouchedBy(parts [][]byte) (Touched, error) {
+	t := Touched{Inodes: map[Ino]bool{}}
+	for _, part := range parts {
+		changes, err := decodePart(part)
+		for i := 0; i < len(changes) && err == nil; i++ {
+			switch c := changes[i]; c.key[:1] {
+			case tableTotals:
+				t.Totals = new(Totals)
+				*t.Totals, err = decodeTotals(c.value)
+			case tableInodes, tableMaps:
+				// A key that is malformed names no inode that anybody has.
+				rest := c.key[1:]
+				if len(rest) > 0 && int(rest[0]) < len(rest) {
+					number, _ := rest[:1+int(rest[0])].number()
+					t.Inodes[Ino(number)] = t.Inodes[Ino(number)] || c.key[:1] == tableInodes && c.value == nil
+				}
+			}
+		}
+		if err != nil {
+			return t, err
+		}
+	}
+	return t, nil
+}
+
+// Showing returns the tree of files of the snapshot that a variable names, or of the present while that is zero. The
+// reader must see committed changes only.
+func (r Reader) Showing(snapshot *atomic.Uint64) Reader { return Reader{showing{r, snapshot}} }
+
+type showing struct {
+	present  Reader
+	snapshot *atomic.Uint64
+}
+
+func (s showing) page(from, to key, limit int) ([]change, key, error) {
+	if commit := s.snapshot.Load(); commit != 0 {
+		return past{s.present, commit, nil}.page(from, to, limit)
+	}
+	return s.present.source.page(from, to, limit)
+}
+
+// differ passes on, in order, the changes that would make the records from one key and below another just those wanted.
+func (r Reader) differ(from, to key, wanted []change, each func(change)) error {
+	err := r.scan(from, to, func(have change) error {
+		for ; len(wanted) > 0 && wanted[0].key < have.key; wanted = wanted[1:] {
+			each(wanted[0])
+		}
+		if len(wanted) == 0 || wanted[0].key != have.key {
+			each(change{key: have.key})
+			return nil
+		}
+		if !bytes.Equal(wanted[0].value, have.value) {
+			each(wanted[0])
+		}
+		wanted = wanted[1:]
+		return nil
+	})
+	for _, c := range wanted {
+		each(c)
+	}
+	return err
+}
+
+// LeapTo returns the parts of a commit that would make the records those of a checkpoint.
+func (r Reader) LeapTo(checkpoint func(each func(part []byte) error) error) (parts [][]byte, err error) {
+	var part partWriter
+	add := func(c change) {
+		if part.add(c) {
+			parts = append(parts, part.take())
+		}
+	}
+	from := key("\x00")
+	err = checkpoint(func(raw []byte) error {
+		wanted, err := decodePart(raw)
+		if err != nil || len(wanted) == 0 {
+			return err
+		}
+		start := from
+		from = wanted[len(wanted)-1].key.next()
+		return r.differ(start, from, wanted, add)
+	})
+	if err == nil {
+		err = r.differ(from, lastKey, nil, add)
+	}
+	return append(parts, part.take()), err
+}
+
+// MatchTree makes the tree of files, the snapshots and their history those of another index. Nothing in those tables may
+// be waiting for its commit.
+func (b *Batch) MatchTree(other Reader) error {
+	for _, table := range append(versioned[:], tableHistory, tableSnapshots) {
+		for from := table; from < table.end(); {
+			wanted, resume, err := other.source.page(from, table.end(), 4096)
+			if err == nil {
+				err = b.index.Durable().differ(from, resume, wanted, func(c change) { b.set(c.key, c.value) })
+			}
+			if from = resume; err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Blocks that an unfinished copy has brought wait in a table of their own, which no map names and no segment counts.
+
+// StagedTable starts a table of those blocks, for reading.
+func (r Reader) StagedTable() *BlockTable { return r.BlockTable().of(tableStaged) }
+
+// StagedTable starts a table of those blocks whose changes go into the batch.
+func (b *Batch) StagedTable() *BlockTable { return b.BlockTable().of(tableStaged) }
+
+func (t *BlockTable) of(table key) *BlockTable {
+	t.table = table
+	return t
+}
+
+// HasStaged reports whether there are any.
+func (r Reader) HasStaged() (found bool, err error) {
+	err = r.scan(tableStaged, tableStaged.end(), func(change) error {
+		found = true
+		return ErrStop
+	})
+	return found, err
+}
+
+// DropStaged forgets them all.
+func (b *Batch) DropStaged() error {
+	return b.index.Durable().differ(tableStaged, tableStaged.end(), nil, func(c change) { b.set(c.key, nil) })
+}

@@ -1,0 +1,201 @@
+package bucket
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/blockstore"
+)
+
+// A bucket has no size, and df must show one.
+const shownSize = 1 << 50
+
+// WriteOnce implements blockstore.Disk.
+func (b *Bucket) WriteOnce() bool { return true }
+
+// SyncNames implements blockstore.Disk. An object has its name when it has its bytes.
+func (b *Bucket) SyncNames(blockstore.Kind) error { return nil }
+
+// Space implements blockstore.Disk.
+func (b *Bucket) Space() (total, free int64, err error) { return shownSize, shownSize, nil }
+
+// Reserve implements blockstore.Disk. Nobody can use a bucket up, so all that is asked for counts as held.
+func (b *Bucket) Reserve(bytes int64) (int64, error) { return bytes, nil }
+
+// List implements blockstore.Disk.
+func (b *Bucket) List(kind blockstore.Kind, after uint64) (map[uint64]int64, error) {
+	sizes, found, from := map[uint64]int64{}, map[uint64]object{}, ""
+	if after > 0 {
+		from = blockstore.Name{Kind: kind, Number: after}.String()
+	}
+	err := b.list(string(kind)+"/", from, func(key string, o object) bool {
+		if name, ok := blockstore.ParseName(key); ok && name.Kind == kind && name.Number > after {
+			sizes[name.Number], found[name.Number] = o.size, o
+		}
+		return true
+	})
+	if err != nil {
+		return nil, err
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	// A reader that follows the journal for years must not remember it all.
+	maps.DeleteFunc(b.objects[kind], func(number uint64, _ object) bool { return number < after })
+	for number, o := range found {
+		b.learn(blockstore.Name{Kind: kind, Number: number}, o)
+	}
+	return sizes, nil
+}
+
+func (b *Bucket) learn(name blockstore.Name, o object) {
+	if b.objects[name.Kind][name.Number] = o; name.Kind == blockstore.Journal {
+		b.newestJournal = max(b.newestJournal, name.Number)
+	}
+}
+
+func (b *Bucket) known(name blockstore.Name) (o object, found bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	o, found = b.objects[name.Kind][name.Number]
+	return o, found
+}
+
+// Remove implements blockstore.Disk. The object stays for the grace time.
+func (b *Bucket) Remove(name blockstore.Name) error {
+	if err := b.lease.check(); err != nil {
+		return err
+	}
+	b.mu.Lock()
+	delete(b.objects[name.Kind], name.Number)
+	replaced := slices.ContainsFunc(slices.Collect(maps.Keys(b.objects[blockstore.Checkpoint])), func(n uint64) bool { return n > name.Number })
+	b.mu.Unlock()
+	if name.Kind == blockstore.Checkpoint && !replaced {
+		// It is a damaged one, and its name may be used again.
+		return b.retired.deleteNow([]string{name.String()})
+	}
+	b.retired.add(name.String())
+	return nil
+}
+
+// Create implements blockstore.Disk. It sends nothing yet.
+func (b *Bucket) Create(name blockstore.Name) (blockstore.File, error) {
+	f := &file{bucket: b, name: name}
+	if name.Kind != blockstore.Checkpoint {
+		return f, nil
+	}
+	var err error
+	f.spool, err = unnamedFile(b.Local)
+	return f, err
+}
+
+// Open implements blockstore.Disk. It sends nothing yet.
+func (b *Bucket) Open(name blockstore.Name) (blockstore.File, error) {
+	return &file{bucket: b, name: name}, nil
+}
+
+// file is an object. A segment or a commit is put straight from the caller's memory, by its one write. A checkpoint is
+// gathered on the local disk, and put by Sync.
+type file struct {
+	bucket  *Bucket
+	name    blockstore.Name
+	spool   *os.File
+	spooled int64
+}
+
+func (f *file) WriteAt(pieces [][]byte, offset int64) error {
+	body := newPieces(pieces)
+	if f.spool == nil && offset > 0 {
+		return fmt.Errorf("%v is an object, and cannot be added to", f.name)
+	} else if f.spool == nil {
+		return f.upload(body, ifAbsent)
+	}
+	length, err := io.Copy(io.NewOffsetWriter(f.spool, offset), body)
+	f.spooled = max(f.spooled, offset+length)
+	return err
+}
+
+func (f *file) Sync() error {
+	if f.spool == nil {
+		return nil
+	}
+	// Any writer's checkpoint of a commit has the same records, and a damaged one must be replaced.
+	return f.upload(io.NewSectionReader(f.spool, 0, f.spooled), always)
+}
+
+func (f *file) upload(body *io.SectionReader, when condition) error {
+	b := f.bucket
+	if err := b.lease.check(); err != nil {
+		return err
+	}
+	o, err := b.put(f.name.String(), body, when)
+	if errors.Is(err, errCondition) {
+		return fmt.Errorf("%v is %w by another, which has made %v", b.Location, blockstore.ErrOtherWriter, f.name)
+	} else if err != nil {
+		return err
+	}
+	if f.name.Kind == blockstore.Journal {
+		b.lease.fenced.Store(true)
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.learn(f.name, o)
+	return nil
+}
+
+func (f *file) Close() error {
+	if f.spool == nil {
+		return nil
+	}
+	return f.spool.Close()
+}
+
+func (f *file) ReadAt(data []byte, offset int64) (int, error) {
+	return f.bucket.read(f.name, [][]byte{data}, offset)
+}
+
+func (f *file) ReadPieces(pieces [][]byte, offset int64) error {
+	_, err := f.bucket.read(f.name, pieces, offset)
+	return err
+}
+
+// pieces are slices that read as one.
+type pieces struct {
+	slices [][]byte
+	ends   []int64
+}
+
+func newPieces(all [][]byte) *io.SectionReader {
+	p, end := pieces{slices: all}, int64(0)
+	for _, piece := range all {
+		end += int64(len(piece))
+		p.ends = append(p.ends, end)
+	}
+	return io.NewSectionReader(p, 0, end)
+}
+
+// ReadAt is never asked for bytes past the end.
+func (p pieces) ReadAt(data []byte, offset int64) (n int, err error) {
+	for i, _ := slices.BinarySearch(p.ends, offset+1); n < len(data); i++ {
+		piece := p.slices[i]
+		n += copy(data[n:], piece[int64(len(piece))-(p.ends[i]-offset-int64(n)):])
+	}
+	return n, nil
+}
+
+// unnamedFile goes when it is closed, or the process ends.
+func unnamedFile(dir string) (*os.File, error) {
+	if file, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600); err == nil {
+		return file, nil
+	}
+	file, err := os.CreateTemp(dir, "")
+	if err == nil {
+		err = os.Remove(file.Name())
+	}
+	return file, err
+}

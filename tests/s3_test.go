@@ -1,0 +1,204 @@
+package tests
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/stretchr/testify/require"
+)
+
+// The tests have an S3 server of their own on loopback: SeaweedFS if there is one, else the Versity gateway.
+
+const (
+	bucketName = "tests"
+	accessKey  = "GPUFSTESTKEY"
+	secretKey  = "not-a-real-secret-0123456789"
+	region     = "us-east-1"
+)
+
+var (
+	// inBuckets has the suite keep its stores there.
+	inBuckets = os.Getenv("GPUFS_STORE") == "s3"
+
+	credentials  = aws.Credentials{AccessKeyID: accessKey, SecretAccessKey: secretKey}
+	s3Port       int
+	stopS3Server = func() {}
+	prefixes     atomic.Int64
+)
+
+// needFolder is for a test that looks into a store's folder, or that has nothing to do with the kind of store.
+func needFolder(t testing.TB) {
+	if inBuckets {
+		t.Skip("this runs in the pass with folders")
+	}
+}
+
+func freePorts(count int) (ports []int, err error) {
+	for range count {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			return nil, err
+		}
+		defer func() { _ = listener.Close() }()
+		ports = append(ports, int(listener.Addr().(*net.TCPAddr).AddrPort().Port()))
+	}
+	return ports, nil
+}
+
+func s3Endpoint() string { return fmt.Sprint("http://127.0.0.1:", s3Port) }
+
+// isolateFromAWS leaves no way for a test to reach any other service, or to use the developer's keys.
+func isolateFromAWS() error {
+	ports, err := freePorts(1)
+	if err != nil {
+		return err
+	}
+	s3Port = ports[0]
+	for _, variable := range os.Environ() {
+		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, "AWS_") {
+			err = errors.Join(err, os.Unsetenv(name))
+		}
+	}
+	for name, value := range map[string]string{
+		"AWS_ENDPOINT_URL": s3Endpoint(), "AWS_ACCESS_KEY_ID": accessKey, "AWS_SECRET_ACCESS_KEY": secretKey,
+		"AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull, "AWS_EC2_METADATA_DISABLED": "true",
+	} {
+		err = errors.Join(err, os.Setenv(name, value))
+	}
+	return err
+}
+
+func clientOf(endpoint string) *s3.Client {
+	return s3.New(s3.Options{
+		BaseEndpoint: &endpoint, Region: region, UsePathStyle: true,
+		Credentials: aws.CredentialsProviderFunc(func(context.Context) (aws.Credentials, error) { return credentials, nil }),
+	})
+}
+
+func serverCommand(dir string) (*exec.Cmd, error) {
+	if _, err := exec.LookPath("weed"); err != nil {
+		return exec.Command("versitygw", "--port", fmt.Sprint("127.0.0.1:", s3Port), "--access", accessKey, "--secret", secretKey,
+			"--keep-alive", "--quiet", "posix", dir), nil
+	}
+	ports, err := freePorts(7)
+	command := exec.Command("weed", "server", "-dir="+dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
+		"-master.raftHashicorp", "-master.electionTimeout=200ms", "-master.heartbeatInterval=100ms",
+		"-master.volumeSizeLimitMB=4096", "-volume.max=32", "-volume.minFreeSpace=100MiB",
+		"-s3", fmt.Sprint("-s3.port=", s3Port), "-s3.port.iceberg=0", "-s3.localSocket="+dir+"/s3", "-filer.localSocket="+dir+"/filer")
+	for i, port := range ports {
+		name := []string{"master.port", "master.port.grpc", "volume.port", "volume.port.grpc", "filer.port", "filer.port.grpc", "s3.port.grpc"}[i]
+		command.Args = append(command.Args, fmt.Sprintf("-%s=%d", name, port))
+	}
+	return command, err
+}
+
+var s3Server = sync.OnceValue(func() error {
+	dir, err := os.MkdirTemp(scratch, "s3")
+	if err != nil {
+		return err
+	}
+	server, err := serverCommand(dir)
+	if err != nil {
+		return err
+	}
+	server.Dir, server.SysProcAttr = dir, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	events := make(chan error, 2)
+	go func() {
+		// The server is killed when this thread ends.
+		runtime.LockOSThread()
+		events <- server.Start()
+		events <- server.Wait()
+	}()
+	if err := <-events; err != nil {
+		return fmt.Errorf("%w; scripts/test installs an S3 server", err)
+	}
+	stopS3Server = func() { _, _ = server.Process.Kill(), <-events }
+	ctx, client := context.Background(), clientOf(s3Endpoint())
+	once := func(o *s3.Options) { o.Retryer = aws.NopRetryer{} }
+	// SeaweedFS takes a first write or two, and then none until it has warmed up.
+	for deadline, written := time.Now().Add(time.Minute), 0; written < 8 && time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		// It may have been made by the try before.
+		_, _ = client.CreateBucket(ctx, &s3.CreateBucketInput{Bucket: new(bucketName)}, once)
+		trial := &s3.PutObjectInput{Bucket: new(bucketName), Key: new(fmt.Sprint("ready", written)), Body: strings.NewReader("ready")}
+		if _, err = client.PutObject(ctx, trial, once); err == nil {
+			written++
+		}
+	}
+	return err
+})
+
+// newBucketStore returns the URL of a prefix that has no objects.
+func newBucketStore(t testing.TB) string {
+	require.NoError(t, s3Server())
+	return fmt.Sprintf("s3://%s/%d/a b+é", bucketName, prefixes.Add(1))
+}
+
+func keyIn(store, name string) *string {
+	return new(strings.TrimPrefix(store, "s3://"+bucketName+"/") + "/" + name)
+}
+
+// objectsOf returns the sizes of a store's objects whose names start in some way.
+func objectsOf(t testing.TB, store, start string) map[string]int64 {
+	sizes := map[string]int64{}
+	pages := s3.NewListObjectsV2Paginator(clientOf(s3Endpoint()), &s3.ListObjectsV2Input{Bucket: new(bucketName), Prefix: keyIn(store, start)})
+	for pages.HasMorePages() {
+		page, err := pages.NextPage(context.Background())
+		require.NoError(t, err)
+		for _, o := range page.Contents {
+			sizes[strings.TrimPrefix(*o.Key, *keyIn(store, ""))] = *o.Size
+		}
+	}
+	return sizes
+}
+
+// storeUsage is what a store takes, without asking the daemon. Of a bucket that is its objects.
+func (m *mount) storeUsage() (bytes int64) {
+	if !inBuckets {
+		return diskUsage(m.store)
+	}
+	for _, size := range objectsOf(m.t, m.store, "") {
+		bytes += size
+	}
+	return bytes
+}
+
+func (m *mount) describeStore() []string {
+	if !inBuckets {
+		return describeTree(m.t, m.store)
+	}
+	return []string{fmt.Sprint(objectsOf(m.t, m.store, ""))}
+}
+
+func putObject(t testing.TB, store, name string, content []byte) {
+	_, err := clientOf(s3Endpoint()).PutObject(t.Context(),
+		&s3.PutObjectInput{Bucket: new(bucketName), Key: keyIn(store, name), Body: bytes.NewReader(content)})
+	require.NoError(t, err)
+}
+
+func getObject(t testing.TB, store, name string) []byte {
+	out, err := clientOf(s3Endpoint()).GetObject(t.Context(), &s3.GetObjectInput{Bucket: new(bucketName), Key: keyIn(store, name)})
+	require.NoError(t, err)
+	content, err := io.ReadAll(out.Body)
+	require.NoError(t, errors.Join(err, out.Body.Close()))
+	return content
+}
+
+func deleteObject(t testing.TB, store, name string) {
+	_, err := clientOf(s3Endpoint()).DeleteObject(t.Context(), &s3.DeleteObjectInput{Bucket: new(bucketName), Key: keyIn(store, name)})
+	require.NoError(t, err)
+}
