@@ -5,7 +5,8 @@
 // straight into its index batch, while changes to a file's data gather in a layer on top of its block map
 // (layer.go). Written bytes wait in block buffers, are compressed in batches and appended to segments
 // (writeback.go). A commit ends the epoch, waits for its blocks, folds its layers into the maps, and writes the
-// journal (commit.go). So only the committer ever changes maps, blocks and segment records.
+// journal (commit.go). So only the committer ever changes maps, blocks and segment records. A reader of a bucket
+// applies another machine's commits in its place (follow.go).
 //
 // Locks, in the order in which they are taken:
 //

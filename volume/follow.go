@@ -151,6 +151,10 @@ func (v *Volume) applyCommit(commit uint64, parts [][]byte) error {
 	v.publish()
 	for i, n := range nodes {
 		err = cmp.Or(err, v.reloadNode(n.node, remains[i]))
+		if n.deleted && n.inUse {
+			v.nodes.pinAgain(n.node)
+			time.AfterFunc(openingTime, func() { v.nodes.unpin(n.node) })
+		}
 		if tell := v.follower.changed.Load(); tell != nil && n.inUse {
 			go (*tell)(n.ino)
 		}
@@ -221,16 +225,19 @@ func (v *Volume) followSnapshots() error {
 	return nil
 }
 
+// A file that was looked up may be about to be opened, and must outlive its deletion for that long.
+const openingTime = time.Second
+
 type heldNode struct {
 	*node
-	inUse bool // by somebody else
+	inUse bool // by somebody else, or just now
 }
 
 // pinLoaded pins those of some inodes that have a node, or all nodes of the present.
 func (t *nodeTable) pinLoaded(inodes map[index.Ino]bool, all bool) (held []heldNode) {
 	pin := func(n *node) {
 		if n != nil && !n.ino.InSnapshot() {
-			held = append(held, heldNode{n, n.pins > 0})
+			held = append(held, heldNode{n, n.pins > 0 || time.Since(n.usedAt) < openingTime})
 			n.pins++
 		}
 	}

@@ -16,6 +16,7 @@ type node struct {
 	policy      atomic.Pointer[knownPolicy]
 	syncedOften atomic.Bool // by a File that is open
 	pins        int         // guarded by its shard; a pinned node stays in the table
+	usedAt      time.Time   // likewise; only a follower keeps it
 
 	mu    sync.RWMutex // guards all below, and the blocks of its layers
 	inode index.Inode  // current, but for DataBytes and StoredBytes, which are those of the map
@@ -100,7 +101,9 @@ func (t *nodeTable) pin(ino Ino) (*node, error) {
 		}
 		s.nodes[ino] = n
 	}
-	n.pins++
+	if n.pins++; t.loading != nil {
+		n.usedAt = time.Now()
+	}
 	return n, nil
 }
 

@@ -59,6 +59,7 @@ type Bucket struct {
 	lease           *lease   // nil for a reader
 	retired         *retired // likewise
 	downloads       downloads
+	trail           trail
 
 	mu            sync.Mutex // guards all below
 	objects       map[blockstore.Kind]map[uint64]object

@@ -134,8 +134,9 @@ func refusalIn(err error) (r refusal) {
 	return r
 }
 
+// passes takes a reply without a code for one that was cut off.
 func (r refusal) passes() bool {
-	return r.status < 300 || r.status >= 500 && r.status != http.StatusNotImplemented || r.code == "RequestTimeout" ||
+	return r.status < 300 || r.code == "" || r.status >= 500 && r.status != http.StatusNotImplemented || r.code == "RequestTimeout" ||
 		r.status == http.StatusRequestTimeout || r.status == http.StatusConflict || r.status == http.StatusTooManyRequests
 }
 

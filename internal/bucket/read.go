@@ -78,7 +78,9 @@ func (b *Bucket) read(name blockstore.Name, pieces [][]byte, offset int64) (fill
 	}
 	first := offset / granule
 	arriving := b.downloads.start(s, first, (end+granule-1)/granule, true)
-	if len(arriving) > 0 && arriving[0] != nil && name.Kind == blockstore.Journal {
+	if name.Kind == blockstore.Segment {
+		b.fetchNextSegments(name, wanted)
+	} else if len(arriving) > 0 && arriving[0] != nil && name.Kind == blockstore.Journal {
 		b.fetchNextCommits(name)
 	}
 
@@ -147,13 +149,13 @@ func (d *downloads) start(s source, first, end int64, mayGuess bool) []*download
 			continue
 		}
 		from, to := index, end
-		if mayGuess && d.isPopular(s) {
-			to = min(end+min(longestGuess, d.cache.spare()), s.granules())
+		if mayGuess {
+			from, to = d.widen(s, index, end)
 		}
 		var run []*download
-		for ; index < to && (index == from || !d.has(s, index)); index++ {
+		for index = from; index < to && (index == from || !d.has(s, index)); index++ {
 			next := &download{ready: make(chan struct{})}
-			if run, d.pending[s.key(index)] = append(run, next), next; index < end {
+			if run, d.pending[s.key(index)] = append(run, next), next; first <= index && index < end {
 				arriving[index-first] = next
 			}
 		}
@@ -167,11 +169,14 @@ func (d *downloads) has(s source, index int64) bool {
 	return d.pending[key] != nil || d.cache.has(key)
 }
 
-// isPopular reports whether the rest of an object is likely to be wanted. The log is read whole. Of a segment an eighth
-// must have been, so that small files come in few requests, and random reads fetch at most eight times too much.
-func (d *downloads) isPopular(s source) bool {
+// widen returns the granules to fetch in place of some that start with a missing one, if more of the object is likely to
+// be wanted. The log is read whole. Of a segment an eighth must have been, so that small files come in few requests and
+// random reads fetch at most eight times too much; or any of it, for a long read.
+func (d *downloads) widen(s source, from, to int64) (wideFrom, wideTo int64) {
+	guess := min(longestGuess, d.cache.spare())
+	wideFrom, wideTo = from, min(to+guess, s.granules())
 	if s.name.Kind != blockstore.Segment {
-		return true
+		return wideFrom, wideTo
 	}
 	var present int64
 	for index := range s.granules() {
@@ -179,7 +184,14 @@ func (d *downloads) isPopular(s source) bool {
 			present++
 		}
 	}
-	return 8*present >= s.granules()
+	if long := to-from > 2; 8*present < s.granules() && (present == 0 || !long) {
+		return from, to
+	}
+	// A gap before it is that of other files, which were written and are read side by side.
+	for wideFrom > max(from-guess, 0) && !d.has(s, wideFrom-1) {
+		wideFrom--
+	}
+	return wideFrom, wideTo
 }
 
 func (d *downloads) fetch(s source, index int64, run []*download) {
