@@ -77,6 +77,7 @@ func TestBadBucketsGetOneLineAndNothingIsWritten(t *testing.T) {
 }
 
 func TestEveryPassingFaultIsOutlasted(t *testing.T) {
+	t.Parallel()
 	m, p := onBucket(t, newBucketStore(t), "grace=0", "memory=64M", "cache_size=16M")
 	faults := []fault{
 		refuse(503, "SlowDown"), refuse(500, "InternalError"), refuse(429, "TooManyRequests"), refuse(409, "ConditionalRequestConflict"),
@@ -96,9 +97,9 @@ func TestEveryPassingFaultIsOutlasted(t *testing.T) {
 	})
 	m.start()
 	files := map[string][]byte{}
-	for n := range 24 {
-		name := fmt.Sprint(n % 16)
-		files[name] = sample.Kinds[n%len(sample.Kinds)].Make(uint64(n), n*n*9000)
+	for n := range rounds(12, 40) {
+		name := fmt.Sprint(n % 8)
+		files[name] = sample.Kinds[n%len(sample.Kinds)].Make(uint64(n), n%12*n*30000)
 		require.NoError(t, writeDurably(m.path(name), files[name]))
 	}
 	m.run("compact", m.point).ok(t)
@@ -118,6 +119,7 @@ func TestEveryPassingFaultIsOutlasted(t *testing.T) {
 }
 
 func TestPutsWhoseRepliesAreLostCountOnce(t *testing.T) {
+	t.Parallel()
 	m, p := onBucket(t, newBucketStore(t), "lease=1")
 	var turns sync.Map
 	p.inject(only(http.MethodPut, "", func(w http.ResponseWriter, r *http.Request, server http.Handler) {
@@ -136,6 +138,7 @@ func TestPutsWhoseRepliesAreLostCountOnce(t *testing.T) {
 }
 
 func TestOutageIsWaitedOutAndThenReported(t *testing.T) {
+	t.Parallel()
 	for name, outage := range map[string]fault{"refusing": refuse(503, "ServiceUnavailable"), "mute": stayMute} {
 		t.Run(name, func(t *testing.T) {
 			m, p := onBucket(t, newBucketStore(t), "timeout=3")
@@ -190,6 +193,7 @@ func TestOneOfManyWritersWins(t *testing.T) {
 
 // The old writer is held at the worst moment: it has checked its lease, and its commit is on the way.
 func TestPausedWriterCannotCommitOrDelete(t *testing.T) {
+	t.Parallel()
 	old, p := onBucket(t, newBucketStore(t), "lease=1", "grace=2")
 	old.start()
 	data := sample.Random.Make(1, 1<<20)
@@ -340,6 +344,7 @@ func TestDamageInABucketIsNamedAndRepaired(t *testing.T) {
 }
 
 func TestDeadObjectsStayForTheGraceTimeAlsoBetweenMounts(t *testing.T) {
+	t.Parallel()
 	m, _ := onBucket(t, newBucketStore(t), "grace=2")
 	m.start().shell(`seq 100000 > file; sync file; rm file`)
 	m.unmount()

@@ -127,23 +127,18 @@ const storeATree = `
 	done
 `
 
-func needPackaging(t *testing.T) {
-	if os.Getenv("GPUFS_PACKAGING") != "1" {
-		t.Skip("this builds for a minute or two; set GPUFS_PACKAGING=1")
-	}
-}
-
 func TestDebianPackage(t *testing.T) {
-	needPackaging(t)
+	if !thorough {
+		t.Skip("this builds for a minute or two; set GPUFS_THOROUGH=1")
+	}
 	onMachine(t, copyCheckout+`
 		make -C checkout deb; dpkg -i checkout/bin/gpufs_*.deb`+storeATree+`
 		mkdir /mnt/x; mount -t gpufs gpufs /mnt/x; umount /mnt/x; dpkg -r gpufs; fails test -L /sbin/mount.gpufs
-		(cd checkout && CGO_ENABLED=0 GOARCH=arm64 go vet ./cmd/gpufs)
+		make -C checkout deb ARCH=arm64; test "$(dpkg -f checkout/bin/gpufs_*_arm64.deb Architecture)" = arm64
 	`).ok(t)
 }
 
 func TestGoInstallFromGit(t *testing.T) {
-	needPackaging(t)
 	result := onMachine(t, copyCheckout+`
 		git -C checkout init -q; git -C checkout add .; git -C checkout -c user.name=test -c user.email=test@example.com commit -qm test
 		git -C checkout tag v0.9.0; git config -f gitconfig "url.file://$WORK/checkout.insteadOf" https://github.com/gpufs/gpufs

@@ -66,7 +66,7 @@ func TestWatchShowsWhatHappensAndEndsWithTheMount(t *testing.T) {
 	eventually(t, shows(1, "WRITE/s"))
 	m.write("file", sample.Random.Make(1, 40<<20))
 	eventually(t, shows(2, "MiB"))
-	m.shell(`sync file; rm file`)
+	m.shell(`sync file; rm file; sync .`)
 	eventually(t, shows(11, "iB"))
 
 	lines := strings.Split(gpufs(t, "stats", m.point, "--json", "--count=2", "--interval=0.01").ok(t), "\n")
