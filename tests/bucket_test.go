@@ -345,7 +345,8 @@ func TestDamageInABucketIsNamedAndRepaired(t *testing.T) {
 
 func TestDeadObjectsStayForTheGraceTimeAlsoBetweenMounts(t *testing.T) {
 	t.Parallel()
-	m, _ := onBucket(t, newBucketStore(t), "grace=2")
+	m, p := onBucket(t, newBucketStore(t), "grace=2")
+	p.inject(prefixAccess)
 	m.start().shell(`seq 100000 > file; sync file; rm file`)
 	m.unmount()
 	require.Len(t, objectsOf(t, m.store, "segments/"), 1)

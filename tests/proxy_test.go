@@ -128,6 +128,18 @@ func readOnlyAccess(w http.ResponseWriter, r *http.Request, server http.Handler)
 	}
 }
 
+// prefixAccess is how AWS answers those who may list only a prefix.
+func prefixAccess(w http.ResponseWriter, r *http.Request, server http.Handler) {
+	reply := httptest.NewRecorder()
+	if server.ServeHTTP(reply, r); reply.Code == http.StatusNotFound {
+		refuse(http.StatusForbidden, "AccessDenied")(w, r, server)
+		return
+	}
+	maps.Copy(w.Header(), reply.Header())
+	w.WriteHeader(reply.Code)
+	_, _ = reply.Body.WriteTo(w)
+}
+
 // only has a fault meet the requests of one method whose path has some text.
 func only(method, text string, f fault) fault {
 	return func(w http.ResponseWriter, r *http.Request, server http.Handler) {

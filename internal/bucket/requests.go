@@ -10,6 +10,7 @@ import (
 	"hash/crc32"
 	"io"
 	"io/fs"
+	"net/http"
 	"net/url"
 	"strings"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awsmiddleware "github.com/aws/aws-sdk-go-v2/aws/middleware"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 )
 
 // Keys here are relative to the prefix.
@@ -90,13 +92,27 @@ func bodyOf(data []byte) *io.SectionReader {
 	return io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data)))
 }
 
+// orMissing looks into a refusal. AWS denies a missing key to those who may list only a prefix of the bucket.
+func (c *client) orMissing(key string, err error) error {
+	if refusalIn(err).status != http.StatusForbidden {
+		return err
+	}
+	page, listErr := c.s3.ListObjectsV2(c.ctx, &s3.ListObjectsV2Input{Bucket: &c.Bucket, Prefix: new(c.Prefix + key), MaxKeys: new(int32(1))})
+	if listErr != nil {
+		return listErr
+	} else if len(page.Contents) == 0 && !aws.ToBool(page.IsTruncated) {
+		return new(types.NoSuchKey)
+	}
+	return err
+}
+
 func (c *client) head(key string) (o object, err error) {
 	err = c.do("looking for "+key, func() error {
 		out, err := c.s3.HeadObject(c.ctx, &s3.HeadObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + key)})
 		if err == nil {
 			o = object{size: aws.ToInt64(out.ContentLength), etag: aws.ToString(out.ETag), writer: out.Metadata[writerMetadata]}
 		}
-		return err
+		return c.orMissing(key, err)
 	})
 	return o, err
 }
@@ -107,7 +123,7 @@ func (c *client) get(key string) (data []byte, o object, err error) {
 	err = c.do("reading "+key, func() error {
 		out, err := c.s3.GetObject(c.ctx, &s3.GetObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + key)})
 		if err != nil {
-			return err
+			return c.orMissing(key, err)
 		}
 		o = object{etag: aws.ToString(out.ETag)}
 		if now, ok := awsmiddleware.GetServerTime(out.ResultMetadata); ok && out.LastModified != nil {
@@ -127,7 +143,7 @@ func (c *client) getRange(key string, from, to, size int64, each func(piece []by
 			wanted := fmt.Sprintf("%d-%d", from, to-1)
 			out, err := c.s3.GetObject(c.ctx, &s3.GetObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + key), Range: new("bytes=" + wanted)})
 			if err != nil {
-				return err
+				return c.orMissing(key, err)
 			}
 			defer func() { _ = out.Body.Close() }() // all that was wanted has been checked for its length
 			if from > 0 && !strings.HasPrefix(aws.ToString(out.ContentRange), "bytes "+wanted+"/") {
