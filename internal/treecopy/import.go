@@ -61,6 +61,7 @@ var (
 	errChanged = errors.New("it changed meanwhile, and is kept; stop what writes it, and run this again")
 	errInUse   = errors.New("it is open for writing, and is kept; stop what writes it, and run this again")
 	errPartial = errors.New("its copy cannot have its owner or all its attributes, so it is kept; run this as root, or delete it yourself")
+	errNoRoom  = errors.New("there is no room for its copy beside it, so it is kept; free some space, and run this again")
 	errMisread = errors.New("its copy reads back with other bytes, so it is kept; run gpufs fsck, and test the memory")
 )
 
@@ -223,7 +224,7 @@ func (m *Import) retry() {
 		if m.refusals++; m.isFull() {
 			m.stop(err)
 		}
-		m.problem(failed("copy", m.from.path(file.names[0]), unix.ENOSPC), file.names...)
+		m.problem(failed("copy", m.from.path(file.names[0]), errNoRoom), file.names...)
 	})
 	for i := 0; i < len(m.waiting) && m.ctx.Err() == nil; i++ {
 		b.add(m.waiting[i])
