@@ -141,12 +141,13 @@ func TestDebianPackage(t *testing.T) {
 func TestGoInstallFromGit(t *testing.T) {
 	result := onMachine(t, copyCheckout+`
 		git -C checkout init -q; git -C checkout add .; git -C checkout -c user.name=test -c user.email=test@example.com commit -qm test
-		git -C checkout tag v0.9.0; git config -f gitconfig "url.file://$WORK/checkout.insteadOf" https://github.com/gpufs/gpufs
+		# Go caches what it knows of a version, so each run has its own.
+		git -C checkout tag "v0.9.$(date +%s)"; git config -f gitconfig "url.file://$WORK/checkout.insteadOf" https://github.com/gpufs/gpufs
 		cache=$(go env GOMODCACHE); mkdir cache cache/work
 		mount -t overlay -o "lowerdir=$cache,upperdir=$(mktemp -dp cache),workdir=cache/work" none "$cache"
 		GIT_CONFIG_GLOBAL=$WORK/gitconfig GOPRIVATE=github.com/gpufs GOBIN=/usr/local/bin go install github.com/gpufs/gpufs/cmd/gpufs@latest
 		rm -rf checkout/.git; gpufs --version`+storeATree)
-	require.Contains(t, result.ok(t), "gpufs version v0.9.0")
+	require.Contains(t, result.ok(t), "gpufs version v0.9.")
 }
 
 // commandsIn returns a page's blocks of shell commands, but for the one that would run this test again.

@@ -151,7 +151,8 @@ func TestReadersFollowEverythingOrStayOnASnapshot(t *testing.T) {
 	agree(reader, then)
 	w.run("snapshot", "delete", w.point, "Then").ok(t)
 	eventually(t, func() bool { return unix.Access(reader.path(".snapshots/Then"), unix.F_OK) != nil })
-	eventually(t, func() bool { return errors.Is(unix.Access(fixed.path("unasked"), unix.F_OK), unix.ESTALE) })
+	// The kernel remembers each name that it has asked for.
+	eventually(t, func() bool { return errors.Is(unix.Access(fixed.path(time.Now().String()), unix.F_OK), unix.ESTALE) })
 }
 
 func TestReaderThatWasAwayCatchesUp(t *testing.T) {
