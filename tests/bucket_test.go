@@ -252,8 +252,9 @@ func TestLocalStateSavesRequestsAndIsNeverTrusted(t *testing.T) {
 	m, p := onBucket(t, newBucketStore(t), "cache_size=16M", "memory=16M")
 	m.start()
 	small, large := sample.Random.Make(1, 4<<20), sample.Random.Make(2, 40<<20)
+	// No segment follows those of the small file, so nothing else is fetched ahead with it.
+	require.NoError(t, writeDurably(m.path("large"), large))
 	m.write("small", small)
-	m.write("large", large)
 	var downloads atomic.Int64
 	p.inject(only(http.MethodGet, "/segments/", func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		downloads.Add(1)
