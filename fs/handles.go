@@ -80,6 +80,17 @@ func (t *handleTable) mayHaveDirtyPages(ino volume.Ino) bool {
 	return t.inodes[ino] != nil && t.inodes[ino].mappable > 0
 }
 
+func (t *handleTable) withDirtyPages() (inodes []volume.Ino) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for ino, inode := range t.inodes {
+		if inode.mappable > 0 {
+			inodes = append(inodes, ino)
+		}
+	}
+	return inodes
+}
+
 func (t *handleTable) copierOf(ino volume.Ino) (pid uint32) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()

@@ -82,8 +82,9 @@ func CheckPrivilege() error {
 
 // Server is a mounted volume.
 type Server struct {
-	fuse *fuse.Server
-	done chan struct{}
+	fuse    *fuse.Server
+	handles *handleTable
+	done    chan struct{}
 }
 
 // Mount returns once the mount works.
@@ -97,7 +98,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 		}
 		return nil, fmt.Errorf("cannot mount on %s (%s); %s", mountpoint, strings.TrimSpace(err.Error()), cure)
 	}
-	s := &Server{fuse: server, done: make(chan struct{})}
+	s := &Server{fuse: server, handles: &f.handles, done: make(chan struct{})}
 	go func() {
 		server.Serve()
 		close(s.done)
@@ -146,6 +147,14 @@ func widenReadAhead(mountpoint string) {
 
 // Done is closed once the mount is gone, and its last request is answered.
 func (s *Server) Done() <-chan struct{} { return s.done }
+
+// WriteDirtyPages returns once the volume has what was written through shared mappings. syncfs would not do: Linux may
+// only start those writes. Told to drop a file's pages, it writes them first, and waits.
+func (s *Server) WriteDirtyPages() {
+	for _, ino := range s.handles.withDirtyPages() {
+		s.fuse.InodeNotify(uint64(ino), 0, 0)
+	}
+}
 
 // SnapshotChanged tells the kernel that a snapshot has come or gone.
 func (s *Server) SnapshotChanged(name string) {

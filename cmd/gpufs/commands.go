@@ -58,6 +58,7 @@ func (d *daemon) work(request control.Request, progress volume.Progress) (reply 
 	case control.Check:
 		reply.Report, err = checkStore(d.opened, func() (volume.Report, error) { return v.Check(progress) })
 	case control.Hold:
+		d.server.WriteDirtyPages()
 		err = v.Hold(func(closing func() bool) (err error) {
 			for ; err == nil && !closing(); time.Sleep(100 * time.Millisecond) {
 				err = progress(1, 1)
@@ -65,12 +66,15 @@ func (d *daemon) work(request control.Request, progress volume.Progress) (reply 
 			return err
 		})
 	case control.Dedup:
+		d.server.WriteDirtyPages()
 		reply.Outcome, err = v.Dedup(request.Trees, progress)
 	case control.Recompress:
+		d.server.WriteDirtyPages()
 		reply.Outcome, err = v.Recompress(request.Trees, progress)
 	case control.ListSnapshots:
 		reply.Snapshots, err = v.Snapshots()
 	case control.CreateSnapshot:
+		d.server.WriteDirtyPages()
 		reply.Snapshots = make([]volume.SnapshotInfo, 1)
 		if reply.Snapshots[0], err = v.CreateSnapshot(request.Name); err == nil {
 			d.server.SnapshotChanged(reply.Snapshots[0].Name)

@@ -93,7 +93,6 @@ func (t target) withSteadyVolume(use func(v *volume.Volume, blockSize int) error
 	if t.daemon == nil || t.daemon.Status.ReadOnly {
 		return t.withStore(false, open)
 	}
-	writeDirtyPages(t.daemon.Status.Mountpoint)
 	hold, err := t.daemon.Hold()
 	if err != nil {
 		return err

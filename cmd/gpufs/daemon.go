@@ -16,7 +16,6 @@ import (
 	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
-	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/fs"
@@ -273,7 +272,7 @@ func (d *daemon) stop() error {
 	if err == nil && found && m.Device == d.mount.Device {
 		if err = m.Unmount(); err != nil {
 			d.log.Warn("detaching the mount", "reason", err)
-			writeDirtyPages(m.Point)
+			d.server.WriteDirtyPages()
 			err = m.Detach()
 		}
 	}
@@ -283,13 +282,6 @@ func (d *daemon) stop() error {
 	case <-time.After(time.Second):
 		d.finishing.Store(true)
 		return errors.Join(err, d.volume.Freeze())
-	}
-}
-
-// writeDirtyPages has the kernel send the daemon what was written through shared mappings, if it can.
-func writeDirtyPages(mountpoint string) {
-	if root, err := os.Open(mountpoint); err == nil {
-		_ = errors.Join(unix.Syncfs(int(root.Fd())), root.Close())
 	}
 }
 

@@ -103,7 +103,6 @@ func (p pass) run(paths []string) (result passResult, err error) {
 		if daemon.Status.Usage.Snapshots > 0 {
 			tell(os.Stderr, "note: "+p.withSnapshots)
 		}
-		writeDirtyPages(daemon.Status.Mountpoint)
 		bar := progressBar{label: p.doing}
 		reply, err := daemon.Ask(control.Request{Command: p.command, Trees: trees[daemon.Status.PID]}, bar.update)
 		if bar.erase(); err != nil {

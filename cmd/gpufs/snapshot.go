@@ -90,7 +90,6 @@ func (c snapshotCall) do(command control.Command, label string) (control.Reply, 
 }
 
 func (c snapshotCall) create() error {
-	writeDirtyPages(c.daemon.Status.Mountpoint)
 	reply, err := c.do(control.CreateSnapshot, "")
 	if err != nil {
 		return err
