@@ -84,11 +84,7 @@ func checkCopyTarget(from target, source, name string) (string, error) {
 // withSteadyVolume lends a volume that stays at one commit, even if its store is mounted.
 func (t target) withSteadyVolume(use func(v *volume.Volume, blockSize int) error) error {
 	open := func(s *store, options volume.Options) error {
-		v, err := volume.Open(s.Store, options)
-		if err != nil {
-			return fmt.Errorf("cannot open store %s: %w", t.store, err)
-		}
-		return errors.Join(use(v, s.Superblock.BlockSize), v.Close())
+		return t.lendVolume(s, options, func(v *volume.Volume) error { return use(v, s.Superblock.BlockSize) })
 	}
 	if t.daemon == nil || t.daemon.Status.ReadOnly {
 		return t.withStore(false, open)

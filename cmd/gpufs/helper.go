@@ -101,8 +101,8 @@ func remount(path string, options []string, fake bool) error {
 	})
 	running, runningErr := parseOptions(daemon.Status.Options)
 	wanted, err := parseOptions(append(daemon.Status.Options, options...))
-	// A relative cache_dir meant another directory when it was first given.
 	flags := wanted.flags
+	// A relative cache_dir meant another directory when it was first given.
 	wanted.bucket.cacheDir = running.bucket.cacheDir
 	switch wanted.flags = running.flags; {
 	case err != nil || runningErr != nil:

@@ -76,10 +76,14 @@ func (s *store) lend(writable bool, use func(*store, volume.Options) error) erro
 
 func (t target) withVolume(writable bool, use func(*volume.Volume) error) error {
 	return t.withStore(writable, func(s *store, options volume.Options) error {
-		v, err := volume.Open(s.Store, options)
-		if err != nil {
-			return fmt.Errorf("cannot open store %s: %w", t.store, err)
-		}
-		return errors.Join(use(v), v.Close())
+		return t.lendVolume(s, options, use)
 	})
+}
+
+func (t target) lendVolume(s *store, options volume.Options, use func(*volume.Volume) error) error {
+	v, err := volume.Open(s.Store, options)
+	if err != nil {
+		return fmt.Errorf("cannot open store %s: %w", t.store, err)
+	}
+	return errors.Join(use(v), v.Close())
 }

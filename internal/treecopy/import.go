@@ -180,13 +180,14 @@ func (m *Import) eachEntry(dir string, each func(name string, stat *unix.Stat_t)
 		problem(err, dir)
 	}
 	slices.Sort(names)
+	reserved := m.recordName()
 	for i := 0; i < len(names) && m.ctx.Err() == nil; i++ {
 		name := path.Join(dir, names[i])
 		switch stat, err := m.from.stat(name); {
 		case errors.Is(err, os.ErrNotExist):
 		case err != nil:
 			problem(err, name)
-		case strings.HasPrefix(name, m.recordName()):
+		case strings.HasPrefix(name, reserved):
 			problem(failed("copy", m.from.path(name), errors.New("the import needs that name; rename it")), name)
 		default:
 			each(name, &stat)

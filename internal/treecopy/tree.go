@@ -115,10 +115,13 @@ func (t tree) link(file *os.File, name string) error {
 // makeDirectory accepts one that is there, and reports whether it made it.
 func (t tree) makeDirectory(name string) (made bool, err error) {
 	err = t.at("create", name, func(dir int, base string) error { return unix.Mkdirat(dir, base, 0o700) })
-	if stat, statErr := t.stat(name); err != nil && statErr == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+	if err == nil {
+		return true, nil
+	}
+	if stat, statErr := t.stat(name); statErr == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR {
 		return false, nil
 	}
-	return err == nil, err
+	return false, err
 }
 
 // makeSpecial makes a file that is neither regular nor a directory.
