@@ -5,6 +5,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -63,6 +64,16 @@ func (t accessTracker) CopyFileRange(interrupted <-chan struct{}, in *fuse.CopyF
 	source := t.handles.get(in.FhIn)
 	t.record(interrupted, &in.InHeader, source.ino, source.flags)
 	return t.filesystem.CopyFileRange(interrupted, in)
+}
+
+func (t accessTracker) Ioctl(interrupted <-chan struct{}, in *fuse.IoctlIn, input []byte, out *fuse.IoctlOut, output []byte) fuse.Status {
+	m, err := transfer.ParseRequest(input)
+	status := t.filesystem.Ioctl(interrupted, in, input, out, output)
+	if status.Ok() && in.Cmd == transfer.Command && err == nil && m.Operation == transfer.Read {
+		h := t.handles.get(in.Fh)
+		t.record(interrupted, &in.InHeader, h.ino, h.flags)
+	}
+	return status
 }
 
 func (t accessTracker) ReadDir(interrupted <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {

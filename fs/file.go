@@ -124,6 +124,7 @@ func (r *request) openCreated(a volume.Attr, err error, in *fuse.CreateIn, out *
 func (f *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	f.dropRefusedPages(f.handles.get(in.Fh))
 	f.handles.remove(in.Fh).file.Close()
+	f.mappings.Drop(in.Fh)
 }
 
 // Flush gives close(2) its result. The kernel has written back the file's dirty pages by now.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -30,14 +31,15 @@ const (
 type filesystem struct {
 	fuse.RawFileSystem // answers ENOSYS to the requests that have no handler here
 	// volume has no context. A handler uses it only for calls that must not be cancelled, and request.volume for all others.
-	volume  *volume.Volume
-	io      IOMode
-	log     *slog.Logger
-	server  *fuse.Server
-	kernel  kernelFeatures
-	handles handleTable
-	signals signalWatcher
-	flags   atomic.Uintptr // the mount flags, which a remount can change
+	volume   *volume.Volume
+	io       IOMode
+	log      *slog.Logger
+	server   *fuse.Server
+	kernel   kernelFeatures
+	handles  handleTable
+	signals  signalWatcher
+	mappings transfer.Mappings
+	flags    atomic.Uintptr // the mount flags, which a remount can change
 
 	logMu      sync.Mutex // guards lastLogged
 	lastLogged time.Time

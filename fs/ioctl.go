@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -43,6 +44,9 @@ func (f *filesystem) Ioctl(interrupted <-chan struct{}, in *fuse.IoctlIn, input 
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
 	switch {
+	case in.Cmd == transfer.Command && len(output) == transfer.MessageSize:
+		return r.transfer(in, input, output)
+
 	case in.Cmd == unix.FS_IOC_GETFLAGS && len(output) == flagsSize:
 		a, err := r.volume().Attr(inoOf(&in.InHeader))
 		binary.NativeEndian.PutUint32(output, uint32(a.Flags))

@@ -125,6 +125,7 @@ func mount(v *volume.Volume, mountpoint string, options Options, fuseOptions *fu
 	s := &Server{fuse: server, fs: f, done: make(chan struct{})}
 	go func() {
 		server.Serve()
+		f.mappings.DropAll()
 		close(s.done)
 	}()
 	if err := server.WaitMount(); err != nil {

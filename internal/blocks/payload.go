@@ -7,6 +7,7 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/sys/hostmem"
 	"github.com/gpufs/gpufs/internal/sys/parallel"
 )
 
@@ -81,7 +82,7 @@ func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 
 	errs := make([]error, len(payloads))
 	readRun := func(r run) {
-		err := s.segments.Read(PlaceOf(payloads[r.first].Block), pieces[r.first:r.end]...)
+		err := s.readPieces(payloads[r.first].Block, pieces[r.first:r.end]...)
 		if err == nil {
 			return
 		}
@@ -91,7 +92,7 @@ func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 		for i := r.first; i < r.end; i++ {
 			errs[i] = err
 			if !mayBeOutage {
-				errs[i] = s.segments.Read(PlaceOf(payloads[i].Block), pieces[i])
+				errs[i] = s.readPieces(payloads[i].Block, pieces[i])
 			}
 		}
 	}
@@ -106,4 +107,12 @@ func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 		readRun(r)
 	}
 	return errs
+}
+
+// readPieces reads adjacent payloads, of which first is the first. The pieces may lie in a client's memory.
+func (s *Store) readPieces(first index.Block, pieces ...[]byte) (err error) {
+	if fault := hostmem.Guard(func() { err = s.segments.Read(PlaceOf(first), pieces...) }); fault != nil {
+		return fault
+	}
+	return err
 }

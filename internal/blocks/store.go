@@ -28,6 +28,7 @@ type Store struct {
 	catchUp func() error
 
 	streams     atomic.Int64   // the number of sequential readers, which share the cache
+	handovers   atomic.Int64   // the number of handovers that are reading, which share the cores
 	prefetchers chan struct{}  // has an element for each prefetch that is reading
 	background  sync.WaitGroup // counts the goroutines that Close must wait for
 }

@@ -32,3 +32,12 @@ const (
 	TooManyLinks = Errno(syscall.EMLINK)
 	ValueTooBig  = Errno(syscall.E2BIG)
 )
+
+// The refusals that only direct transfers give.
+const (
+	BadMessage = Errno(syscall.EBADMSG)
+	Fault      = Errno(syscall.EFAULT)
+	// OutOfReach means that the daemon cannot get at the client's memory.
+	OutOfReach      = Errno(syscall.EREMOTE)
+	UnknownProtocol = Errno(syscall.EPROTONOSUPPORT)
+)

@@ -2,6 +2,7 @@ package vfs
 
 import (
 	"cmp"
+	"sync"
 	"sync/atomic"
 
 	"github.com/gpufs/gpufs/codec"
@@ -56,6 +57,8 @@ type FS struct {
 	reclaim     reclaimQueue
 	losses      losses
 	allocations allocations
+	// storedWrites counts the goroutines of WriteStored that may outlive their callers.
+	storedWrites sync.WaitGroup
 
 	lastIno       atomic.Uint64
 	copying       atomic.Int64  // the number of writers that are copying into buffers now
@@ -100,7 +103,10 @@ func New(m *txn.Manager, options Options) (*FS, error) {
 }
 
 // Close waits for the batches that are being written back. It commits nothing.
-func (fs *FS) Close() { fs.writeback.waitUntilIdle() }
+func (fs *FS) Close() {
+	fs.storedWrites.Wait()
+	fs.writeback.waitUntilIdle()
+}
 
 // Activity is what the file layer has done since it was opened, and how full its write buffers are now.
 type Activity struct {

@@ -26,6 +26,7 @@ const burstBatches = 3
 type writeback struct {
 	txn         *txn.Manager
 	batchBlocks int
+	loans       bufferLoans
 
 	mu       sync.Mutex // guards all below
 	progress wait.Cond  // signals free buffers, and the end of a batch
@@ -42,6 +43,7 @@ func newWriteback(m *txn.Manager) *writeback {
 	return &writeback{
 		txn: m, buffers: blocks.NewPool(memory.WriteBuffers, blockSize), batchBlocks: memory.BatchBytes / blockSize,
 		slabs: slices.Collect(slices.Chunk(memory.Slabs, memory.BatchBytes)),
+		loans: newBufferLoans(memory, blockSize, m.Store.Remote),
 	}
 }
 
@@ -93,7 +95,7 @@ func (w *writeback) waitForBuffers(ctx context.Context, count int) ([][]byte, er
 // waitForProgress releases the mutex until some buffers may have become free.
 func (w *writeback) waitForProgress(ctx context.Context) error {
 	w.startBatches()
-	if !w.isIdle() {
+	if !w.isIdle() || w.loans.open > 0 {
 		return w.progress.Wait(ctx, &w.mu)
 	}
 	// Open blocks hold the buffers, and a commit submits them. The caller checks whether the commit has failed.
@@ -112,6 +114,11 @@ func (w *writeback) releaseBuffers(buffers ...[]byte) {
 	w.txn.Claims.ReleasePayloads(int64(len(buffers)) * w.txn.Store.BlockSize())
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.putBuffers(buffers)
+}
+
+// putBuffers frees buffers. The caller holds the mutex.
+func (w *writeback) putBuffers(buffers [][]byte) {
 	for _, buffer := range buffers {
 		w.buffers.Put(buffer)
 	}

@@ -40,7 +40,7 @@ var layers = []patterns{
 	{"gpu"},
 	{"internal/cuda/..."},
 	{"kernels"},
-	{"internal/policy"},
+	{"internal/policy", "internal/transfer"},
 	{"codec"},
 	{"internal/features"},
 	{"internal/api"},
