@@ -19,7 +19,7 @@ func TestLongColdReadsBypassThePageCache(t *testing.T) {
 	data := sample.Random.Make(1, 2*bounceBufferSize+12345)
 	file, err := os.Create(filepath.Join(t.TempDir(), "segment"))
 	require.NoError(t, err)
-	f, fd := localFile{file}, int(file.Fd())
+	f, fd := newLocalFile(file), int(file.Fd())
 	defer func() { require.NoError(t, f.Close()) }()
 	require.NoError(t, errors.Join(f.WriteAt([][]byte{data}, 0), f.Sync()))
 	require.True(t, isCached(fd, 0, len(data)))

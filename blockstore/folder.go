@@ -206,7 +206,7 @@ func (f *Folder) Create(name Name) (file File, err error) {
 	err = f.withSubfolder(name.Kind, true, func(dir *os.File) error {
 		created, err := storefile.Create(dir, name.base())
 		if err == nil {
-			file = localFile{created}
+			file = newLocalFile(created)
 		}
 		return err
 	})
@@ -220,7 +220,7 @@ func (f *Folder) open(name Name, flag int) (file File, err error) {
 	err = f.withSubfolder(name.Kind, false, func(dir *os.File) error {
 		opened, err := storefile.Open(dir, name.base(), flag)
 		if err == nil {
-			file = localFile{opened}
+			file = newLocalFile(opened)
 		}
 		return err
 	})

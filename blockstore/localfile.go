@@ -16,7 +16,20 @@ const (
 )
 
 // localFile is the File of a Folder.
-type localFile struct{ *os.File }
+type localFile struct {
+	*os.File
+	// inMemory is set on tmpfs. The page cache is the file there, so direct I/O would only add a copy, and nothing is written
+	// back.
+	inMemory bool
+}
+
+func newLocalFile(file *os.File) localFile {
+	var stat unix.Statfs_t
+	f := localFile{File: file}
+	err := f.call("statfs", func(fd int) error { return unix.Fstatfs(fd, &stat) })
+	f.inMemory = err == nil && stat.Type == unix.TMPFS_MAGIC
+	return f
+}
 
 // transfer repeats a vectored call until all pieces are done, and returns the offset at which they end.
 func transfer(fd int, pieces [][]byte, at int64, call func(int, [][]byte, int64) (int, error)) (int64, error) {
@@ -48,7 +61,7 @@ func (f localFile) ReadPieces(pieces [][]byte, offset int64) error {
 	return f.call("read", func(fd int) error {
 		length := int(lengthOf(pieces))
 		// If the direct read fails, the ordinary read either succeeds or reports the real error.
-		if length >= minDirectRead && !isCached(fd, offset, length) && readDirect(fd, pieces, offset, length) == nil {
+		if !f.inMemory && length >= minDirectRead && !isCached(fd, offset, length) && readDirect(fd, pieces, offset, length) == nil {
 			return nil
 		}
 		_, err := transfer(fd, pieces, offset, unix.Preadv)
@@ -59,7 +72,7 @@ func (f localFile) ReadPieces(pieces [][]byte, offset int64) error {
 func (f localFile) WriteAt(pieces [][]byte, offset int64) error {
 	return f.call("write", func(fd int) error {
 		end, err := transfer(fd, pieces, offset, unix.Pwritev)
-		if err == nil && end-offset >= minEagerWriteback {
+		if err == nil && !f.inMemory && end-offset >= minEagerWriteback {
 			// Without a wait flag this call consumes no write error, so Sync still reports any.
 			_ = unix.SyncFileRange(fd, offset, end-offset, unix.SYNC_FILE_RANGE_WRITE)
 		}

@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"sync"
@@ -74,6 +75,31 @@ func compress(b *Block, setting Setting) {
 
 // decompress fills b.Plain, and returns an error that wraps ErrDamaged if any check fails.
 func decompress(b *Block) error {
+	return decompressWith(b, func(plain, stream []byte) bool { return formats[b.Codec].decode(plain, stream) })
+}
+
+// DecodersAgree reports whether every CPU decoder of this process turns a block's payload into exactly its Plain, which it
+// does not change. Decoders differ in which malformed streams they accept, so one of them is not enough for an untrusted
+// payload.
+func DecodersAgree(b Block) bool {
+	want := b.Plain
+	if len(want) > MaxBlockSize {
+		return false
+	}
+	work, _ := workspaces.Get().(*[2][MaxBlockSize]byte)
+	defer workspaces.Put(work)
+	b.Plain = work[0][:len(want)]
+	if decompress(&b) != nil || !bytes.Equal(b.Plain, want) {
+		return false
+	}
+	if b.Codec != Zstd || systemZstd() == nil {
+		return true
+	}
+	return decompressWith(&b, decodeZstdInGo) == nil && bytes.Equal(b.Plain, want)
+}
+
+// decompressWith is decompress with a given decoder, which it calls only if the codec is known.
+func decompressWith(b *Block, decode func(plain, stream []byte) bool) error {
 	if Checksum(b.Stored) != b.StoredSum {
 		return ErrStoredSum
 	}
@@ -86,7 +112,7 @@ func decompress(b *Block) error {
 		defer workspaces.Put(work)
 		decoded = work[0][:len(b.Plain)]
 	}
-	if !formats[b.Codec].decode(slices.Clip(decoded), b.Stored) {
+	if !decode(slices.Clip(decoded), b.Stored) {
 		return ErrStream
 	}
 	plainSum := b.StoredSum

@@ -16,6 +16,9 @@ type Block struct {
 	// has skipped that check and the caller must do it. Bytes that arrive from a GPU are not in any CPU cache, so it is
 	// cheapest to checksum them just before they are used.
 	Unchecked bool
+	// Untrusted says that the payload comes from a program that may have crafted it. If two decoders disagree about it, that
+	// is no sign of a faulty device.
+	Untrusted bool
 	// Err is set by Decompress. It is nil unless the block is damaged.
 	Err error
 }

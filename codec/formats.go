@@ -127,6 +127,10 @@ func decodeZstd(plain, stream []byte) bool {
 	if library := systemZstd(); library != nil {
 		return library.Decompress(plain, stream)
 	}
+	return decodeZstdInGo(plain, stream)
+}
+
+func decodeZstdInGo(plain, stream []byte) bool {
 	decoder, idle := zstdDecoders.Get().(*zstd.Decoder)
 	if !idle {
 		var err error

@@ -1,8 +1,11 @@
 package blocks
 
 import (
+	"slices"
+
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/sys/parallel"
 )
 
 // The daemon stores a client's payloads without decoding them. Such a payload may be crafted so that decoders disagree
@@ -14,4 +17,35 @@ func ClientRecipe(c codec.Codec) index.Recipe { return index.RecipeOf(codec.Sett
 // IsFromClient reports whether a block's payload was compressed by a client.
 func IsFromClient(b index.Block) bool {
 	return b.Codec != codec.None && b.Recipe == ClientRecipe(b.Codec)
+}
+
+// DecodeEverywhere reports, for each block, whether every CPU decoder turns its payload into the given bytes. That is false
+// for a block that has been freed or cannot be read. Only an outage is an error.
+func (s *Store) DecodeEverywhere(refs []Ref, plain [][]byte) ([]bool, error) {
+	loads := make([]load, len(refs))
+	for i, ref := range refs {
+		loads[i].Ref = ref
+	}
+	s.pinAll(loads)
+	payloads := make([]Payload, len(loads))
+	for i := range loads {
+		payloads[i].Block = loads[i].Block
+	}
+	buffer, pool := takePayloadBuffer(bufferSizeFor(payloads))
+	defer pool.Put(buffer)
+	errs := s.readPayloads(payloads, *buffer)
+	for i := range loads {
+		s.unpin(&loads[i])
+	}
+	if i := slices.IndexFunc(errs, s.IsOutage); i >= 0 {
+		return nil, errs[i]
+	}
+	agree := make([]bool, len(loads))
+	parallel.For(len(loads), 2, func(i int) {
+		p := &payloads[i]
+		agree[i] = loads[i].err == nil && errs[i] == nil && codec.DecodersAgree(codec.Block{
+			Codec: p.Codec, Filter: p.Filter, Stored: p.Bytes, StoredSum: p.StoredSum, Plain: plain[i], PlainSum: p.PlainSum,
+		})
+	})
+	return agree, nil
 }

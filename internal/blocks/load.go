@@ -166,7 +166,7 @@ func (s *Store) readAndDecode(all []load, when checkTime) {
 		if errs[i] == nil {
 			batch = append(batch, codec.Block{
 				Codec: l.Codec, Filter: l.Filter, Stored: payloads[i].Bytes, StoredSum: l.StoredSum,
-				Plain: l.entry.data, PlainSum: l.PlainSum, Unchecked: bool(when),
+				Plain: l.entry.data, PlainSum: l.PlainSum, Unchecked: bool(when), Untrusted: IsFromClient(l.Block),
 			})
 		}
 	}

@@ -101,7 +101,7 @@ func (s *Store) await(ctx context.Context, p *Part) error {
 }
 
 // reload replaces an entry that has failed its deferred check. If the second attempt gives the right bytes, the engine
-// was at fault, and it is told so.
+// was at fault, and it is told so. A client's payload proves nothing of the kind.
 func (s *Store) reload(ctx context.Context, p *Part) error {
 	s.cache.discard(p.entry)
 	p.entry = newOverflowEntry(p.Block)
@@ -115,7 +115,7 @@ func (s *Store) reload(ctx context.Context, p *Part) error {
 		// The block was committed and moved meanwhile, and only the caller can find its id.
 		return ErrFreed
 	}
-	if engine, ok := s.Engine.(interface{ Distrust() }); ok && p.entry.err == nil {
+	if engine, ok := s.Engine.(interface{ Distrust() }); ok && p.entry.err == nil && !IsFromClient(p.Block) {
 		engine.Distrust()
 	}
 	return p.entry.err

@@ -160,7 +160,7 @@ func (e *Engine) Distrust() {
 }
 
 // confirmDamage decodes on the CPU each block that the GPU reported as damaged. It returns errWrongBytes if one of them
-// is not damaged after all.
+// is not damaged after all, unless its payload is untrusted: any user could otherwise take the GPU from all others.
 func confirmDamage(blocks []codec.Block) error {
 	for i := range blocks {
 		if blocks[i].Err == nil {
@@ -169,7 +169,7 @@ func confirmDamage(blocks []codec.Block) error {
 		if err := (codec.CPU{}).Decompress(blocks[i : i+1]); err != nil {
 			return err
 		}
-		if blocks[i].Err == nil {
+		if blocks[i].Err == nil && !blocks[i].Untrusted {
 			return errWrongBytes
 		}
 	}

@@ -4,6 +4,9 @@
 // their decoded bytes have been compared. If the trees have more blocks than the table holds, it walks them several
 // times, each time for a part of the checksums.
 //
+// A block that a client has compressed replaces another only if every CPU decoder gives those same bytes. Otherwise a crafted
+// payload could make another user's file unreadable on a machine with a different decoder.
+//
 // Its lock lets one run at a time use the memory for that table, and comes before all other locks.
 package dedup
 
@@ -160,10 +163,14 @@ func (r *run) compare(batch []pair) (equal []pair, err error) {
 	if err != nil {
 		return nil, err
 	}
+	originals := plain[len(batch):]
+	if err := r.dropDoubtful(ids[len(batch):], originals); err != nil {
+		return nil, err
+	}
 	for i, p := range batch {
 		switch {
 		case plain[i] == nil:
-		case bytes.Equal(plain[i], plain[len(batch)+i]):
+		case bytes.Equal(plain[i], originals[i]):
 			equal = append(equal, p)
 		default:
 			p.collision++
@@ -171,6 +178,30 @@ func (r *run) compare(batch []pair) (equal []pair, err error) {
 		}
 	}
 	return equal, nil
+}
+
+// dropDoubtful takes decoded blocks, and sets to nil those from a client about which the decoders disagree.
+func (r *run) dropDoubtful(ids []index.BlockID, plain [][]byte) error {
+	table := r.Txn.Index.BlockTable()
+	var refs []blocks.Ref
+	var expected [][]byte
+	var positions []int
+	for i, id := range ids {
+		b, err := table.Find(id)
+		if err != nil {
+			return err
+		}
+		if plain[i] != nil && blocks.IsFromClient(b) {
+			refs, expected, positions = append(refs, blocks.Ref{ID: id, Block: b}), append(expected, plain[i]), append(positions, i)
+		}
+	}
+	agree, err := r.Txn.Blocks.DecodeEverywhere(refs, expected)
+	for k, sound := range agree {
+		if !sound {
+			plain[positions[k]] = nil
+		}
+	}
+	return err
 }
 
 // leadingRuns returns the first pair, extended by those after it that are consecutive in both files.
