@@ -1,6 +1,11 @@
-// The memory layouts that the host and the kernels share. They must match those in internal/cuda/launch.
+// The memory layouts that the host and the kernels share. They must match those in internal/cuda/launch and in
+// python/gpufs/_kernels.py.
 #pragma once
 #include "platform.cuh"
+
+// The version of the calling convention: these layouts, and the kernels' order and arguments. Raise it with any change
+// to them. The kernel `describe` reports it, and a host refuses any version but its own.
+constexpr u32 kCallingConvention = 1;
 
 constexpr u32 kMaxBlock = 65536;
 
@@ -11,10 +16,11 @@ enum Status : u32 {
   kDone = 0,
   kNotSmaller = 1,  // compression saved nothing, so the encoder wrote no payload
   kDamaged = 2,     // the payload is invalid, or does not decode to the plain length
-  kMismatch = 3,    // the payload decodes to different bytes from those that the host checksummed
+  kMismatch = 3,    // the payload decodes to different bytes from those that were checksummed
+  kAllZeros = 4,    // the block is a hole, and has no payload
 };
 
-enum Codec : u8 { kLz4 = 1, kZstd = 2, kDeflate = 3 };
+enum Codec : u8 { kPlain = 0, kLz4 = 1, kZstd = 2, kDeflate = 3 };
 
 struct Job {
   u32 plain_at, plain_length;

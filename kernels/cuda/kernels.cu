@@ -1,4 +1,5 @@
-// The kernels' entry points. Their order must match entryPoints in internal/cuda/launch.
+// The kernels' entry points. Their order must match entryPoints in internal/cuda/launch, and ENTRY_POINTS in
+// python/gpufs/_kernels.py.
 //
 // Terms used in this folder:
 //   - A block is up to 64 KiB of data. One CUDA thread block processes one block at a time.
@@ -6,6 +7,7 @@
 //   - A stripe is the range of consecutive positions that one thread handles.
 //   - A sequence is a run of literals followed by a match.
 //   - A type named ...Space is working memory in shared memory.
+#include "checksums.cuh"
 #include "deflate_decode.cuh"
 #include "deflate_encode.cuh"
 #include "lz4_decode.cuh"
@@ -32,8 +34,13 @@
   ENCODER(X, deflate_encode_narrow, Narrow, DeflateEncoder) \
   X(deflate_decode, (decode_batch<DeflateDecoder, kDeflate>), kRoundThreads, 4, DeflateDecoder::Shared, 0) \
   X(join, join_batch, kMatchThreads, 1, JoinShared, 0) \
-  X(pack, pack_batch, kPackThreads, 1, PackShared, 0) \
-  X(verify, verify_batch, kCrcThreads, 1, VerifyShared, 0)
+  X(pack, pack_batch<false>, kPackThreads, 1, PackShared, 0) \
+  X(verify, verify_batch, kCrcThreads, 1, CrcShared, 0) \
+  X(pack_all, pack_batch<true>, kPackThreads, 1, PackShared, 0) \
+  X(sum_plain, sum_plain_batch, kCrcThreads, 1, CrcShared, 0) \
+  X(check_stored, check_stored_batch, kCrcThreads, 1, CrcShared, 0) \
+  X(check_plain, check_plain_batch, kCrcThreads, 1, CrcShared, 0) \
+  X(sum_for_zip, sum_for_zip_batch, kCrcThreads, 1, CrcShared, 0)
 // clang-format on
 
 #define DEFINE(name, body, threads, blocks, Shared, scratch_bytes) \
@@ -44,10 +51,13 @@ struct Requirements {
   u32 threads, shared_bytes, scratch_bytes;
 };
 
-// Reports each kernel's requirements to the host, so that the numbers are defined only here.
-KERNEL(kWarp, 1) describe(Job*, u64, u8* plain, u8*, u8*, u32*) {
+// Reports the version of the calling convention, and then each kernel's requirements, so that the numbers are defined
+// only here. It writes nothing more if the host, which passes its own version as `version`, expects another.
+KERNEL(kWarp, 1) describe(Job*, u64 version, u8* plain, u8*, u8*, u32*) {
   if (thread_index() != 0) return;
-  Requirements* next = reinterpret_cast<Requirements*>(plain);
+  *reinterpret_cast<u32*>(plain) = kCallingConvention;
+  if (version != kCallingConvention) return;
+  Requirements* next = reinterpret_cast<Requirements*>(plain + sizeof(u32));
 #define DESCRIBE(name, body, threads, blocks, Shared, scratch_bytes) *next++ = {threads, sizeof(Shared), scratch_bytes};
   EACH_KERNEL(DESCRIBE)
 }

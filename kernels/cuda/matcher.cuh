@@ -121,6 +121,7 @@ DEVICE void encode_batch(BATCH_ARGUMENTS) {
 
   for (JobQueue queue(ticket, count, shared.core.job_slot); queue.next();) {
     Job& job = jobs[queue.index];
+    if (barrier_any(job.status == kAllZeros)) continue;
     EncodeContext<Encoder> context{Memory::load(shared, plain + job.plain_at, job.plain_length), shared.core,
                                    Memory::links(shared, mine), mine.matches};
     Encoded encoded = Encoder::encode(context, job.level, job.may_split);

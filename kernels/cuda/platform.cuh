@@ -50,6 +50,7 @@ DEVICE u32 shuffle_up(u32 value, u32 by) { return __nvvm_shfl_sync_up_i32(~0u, v
 
 DEVICE u32 atomic_exchange(u32* at, u32 value) { return __nvvm_atom_xchg_gen_i((int*)at, value); }
 DEVICE void atomic_or(u32* at, u32 value) { __nvvm_atom_or_gen_i((int*)at, value); }
+DEVICE void atomic_xor(u32* at, u32 value) { __nvvm_atom_xor_gen_i((int*)at, value); }
 DEVICE void atomic_add(u32* at, u32 value) { __nvvm_atom_add_gen_i((int*)at, value); }
 // Returns the old value and adds one, except that `last` wraps to zero.
 DEVICE u32 atomic_increment(u32* at, u32 last) { return __nvvm_atom_inc_gen_ui(at, last); }

@@ -1,16 +1,10 @@
 // Verifies compressed blocks end to end, including both copies between the host and the device.
 //
-// The decoded bytes must equal the input, and must have the checksum that the host computed before it sent the input.
+// The decoded bytes must equal the input, and must have the checksum that was computed before the input was encoded.
 // This kernel also checksums each payload, and the host checks the payload that it receives against that. The number of
 // planes is XORed into this checksum, because a payload decodes wrongly without it.
 #pragma once
-#include "crc32c.cuh"
-
-struct VerifyShared {
-  CrcSlices slices;
-  ScanSpace scan;
-  u32 job_slot;
-};
+#include "crc.cuh"
 
 DEVICE bool my_share_differs(const u8* a, const u8* b, u32 length) {
   u32 difference = 0;
@@ -24,15 +18,14 @@ DEVICE bool my_share_differs(const u8* a, const u8* b, u32 length) {
 
 // `scratch` must hold the result of decoding `stored`.
 DEVICE void verify_batch(BATCH_ARGUMENTS) {
-  auto& shared = shared_memory<VerifyShared>();
-  copy_aligned<kCrcThreads>(&shared.slices, &kCrcTables.slices, sizeof(CrcSlices));
+  auto& shared = start_crc<Crc32c>();
   for (JobQueue queue(ticket, count, shared.job_slot); queue.next();) {
     Job& job = jobs[queue.index];
     if (job.status != kDone) continue;
     const u8* decoded = scratch + job.plain_at;
     bool differs = barrier_any(my_share_differs(decoded, plain + job.plain_at, job.plain_length));
-    u32 plain_sum = crc32c(decoded, job.plain_length, shared.slices, shared.scan);
-    u32 stored_sum = crc32c(stored + job.stored_at, job.stored_length, shared.slices, shared.scan);
+    u32 plain_sum = crc<Crc32c>(decoded, job.plain_length, shared);
+    u32 stored_sum = crc<Crc32c>(stored + job.stored_at, job.stored_length, shared);
     if (thread_index() == 0) {
       job.stored_sum = stored_sum ^ job.planes;
       if (differs || plain_sum != job.plain_sum) job.status = kMismatch;

@@ -3,7 +3,7 @@
 // headers for itself, so all take the same branches without communicating.
 #pragma once
 #include "zstd_recent.cuh"
-#include "zstd_tables.cuh"
+#include "zstd_streams.cuh"
 
 struct ZstdDecoder {
   // Cursor is the progress of the one thread that steps the three FSE states.
@@ -15,6 +15,7 @@ struct ZstdDecoder {
   struct Shared {
     union {
       RoundSpace round;
+      StreamsSpace streams;
       struct {
         HuffmanReadSpace huffman_space;
         FseSpace fse_space;
@@ -26,7 +27,7 @@ struct ZstdDecoder {
     u32 logs[kFields];
 
     Cursor cursor;
-    u32 sequences_at;
+    u32 streams_at, sequences_at;
     WarpEffects effects;
     u32 job_slot;
   };
@@ -77,8 +78,8 @@ struct ZstdDecoder {
     return size_at + size_bytes;
   }
 
-  // Decodes one compressed block. One warp decodes the literals into the end of the output buffer, while another reads
-  // the FSE tables of the sequences.
+  // Decodes one compressed block. One warp reads the Huffman code, while another reads the FSE tables of the sequences.
+  // All threads then decode the literals into the end of the output buffer.
   DEVICE bool block(u32 at, u32 end) {
     u64 header = stream.peek64(8 * at);
     u32 type = header & 3, format = header >> 2 & 3, count, size;
@@ -104,11 +105,14 @@ struct ZstdDecoder {
     if (type >= kHuffmanLiterals && warp_index() == reader) {
       if (type == kHuffmanLiterals)
         at = read_huffman_table(stream, at, literals_end, shared.huffman_space, shared.huffman);
-      valid = at && shared.huffman.log &&
-              read_huffman_streams(stream, at, literals_end, format ? 4 : 1, shared.huffman, literal_buffer, count);
+      valid = at && shared.huffman.log;
+      if (lane_index() == 0) shared.streams_at = at;
     }
     if (sequences && warp_index() == reader + 1) valid = read_tables(modes_at, end);
     if (barrier_any(!valid)) return false;
+    if (type >= kHuffmanLiterals && !read_huffman_streams(stream, shared.streams_at, literals_end, format ? 4 : 1,
+                                                          shared.huffman, shared.streams, literal_buffer, count))
+      return false;
 
     const u8* literals = type == kRawLiterals ? bytes(at) : literal_buffer;
     return (!sequences || decode_sequences(sequences, literals, count)) && out.append(literals, count);

@@ -1,5 +1,5 @@
-// Reads the tables of a Zstandard block, and its Huffman-coded literals. One whole warp must call each function, and
-// all its lanes read the same headers. Positions are byte offsets in the stream, unless they are named `bit`. A
+// Reads the tables of a Zstandard block. One whole warp must call each function that builds a table, and all its lanes
+// read the same headers. Positions are byte offsets in the stream, unless they are named `bit`. A
 // function that returns a position returns zero for a damaged stream.
 #pragma once
 #include "bits.cuh"
@@ -118,36 +118,4 @@ DEVICE u32 read_huffman_table(Bits stream, u32 at, u32 end, HuffmanReadSpace& sp
   }
   warp_barrier();
   return description_end;
-}
-
-// Decodes one stream in a single lane. It may read the 64 bits before the stream, which the frame's headers always
-// fill.
-DEVICE bool read_huffman_stream(Bits stream, u32 at, u32 end, const HuffmanTable& table, u8* out, u32 count) {
-  constexpr u32 kPerLoad = 64 / kZstdMaxCodeLength;
-  u32 bit = last_bit(stream, at, end), shift = 32 - table.log;
-  NO_UNROLL for (u32 done = 0; done < count && bit >= 8 * at; done += kPerLoad) {
-    u64 ahead = stream.peek64(bit - 64);
-    UNROLL for (u32 i = 0; i < kPerLoad; i++) {
-      u32 cell = table.cells[u32(ahead >> 32) >> shift];
-      ahead <<= cell >> 8;
-      if (done + i < count) out[done + i] = cell, bit -= cell >> 8;
-    }
-  }
-  return bit == 8 * at;
-}
-
-// Decodes one or four streams, each in its own lane, and returns whether all are valid.
-DEVICE bool read_huffman_streams(Bits stream, u32 at, u32 end, u32 streams, const HuffmanTable& table, u8* out,
-                                 u32 count) {
-  u32 lane = lane_index(), each = divide_up(count, streams), my_at = at + 2 * (streams - 1), my_end = end;
-  if (my_at > end || each * (streams - 1) > count) return false;
-  for (u32 s = 0; s + 1 < streams; s++) {
-    u32 size = stream.peek(8 * (at + 2 * s), 16);
-    if (s < lane) my_at += size;
-    if (s == lane) my_end = my_at + size;
-  }
-  bool valid =
-      lane >= streams || (my_end <= end && read_huffman_stream(stream, my_at, my_end, table, out + lane * each,
-                                                               lane + 1 < streams ? each : count - lane * each));
-  return !ballot(!valid);
 }

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "../cuda/kernels.cu"
+#include "launch.h"
 
 namespace {
 
@@ -17,24 +17,7 @@ struct Request {
   char kernel[32];
 };
 
-using Kernel = void (*)(BATCH_ARGUMENTS);
-
 Request request;
-Kernel kernel;
-
-Kernel kernel_named(const char* wanted) {
-#define MATCH(name, ...) \
-  if (!strcmp(wanted, #name)) return name;
-  EACH_KERNEL(MATCH)
-  MATCH(describe)
-  fprintf(stderr, "no kernel is named %s\n", wanted);
-  abort();
-}
-
-void run_thread() {
-  const u64* a = request.arguments;
-  kernel((Job*)a[0], a[1], (u8*)a[2], (u8*)a[3], (u8*)a[4], (u32*)a[5]);
-}
 
 }  // namespace
 
@@ -52,8 +35,7 @@ int main() {
         fwrite(address, 1, request.size, stdout);
         break;
       case kLaunch:
-        kernel = kernel_named(request.kernel);
-        simt::launch(request.blocks, request.threads, request.shared_bytes, run_thread);
+        launch(kernel_named(request.kernel), request.blocks, request.threads, request.shared_bytes, request.arguments);
         break;
     }
     fwrite(&address, sizeof address, 1, stdout);

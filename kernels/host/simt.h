@@ -58,6 +58,7 @@ inline u32 atomic_exchange(u32* at, u32 value) {
   return old;
 }
 inline void atomic_or(u32* at, u32 value) { *at |= value; }
+inline void atomic_xor(u32* at, u32 value) { *at ^= value; }
 inline void atomic_add(u32* at, u32 value) { *at += value; }
 inline u32 atomic_increment(u32* at, u32 last) { return atomic_exchange(at, *at >= last ? 0 : *at + 1); }
 

@@ -18,7 +18,12 @@ var entryPoints = [...]string{
 	"zstd_encode_wide", "zstd_encode_narrow", "zstd_decode",
 	"deflate_encode_wide", "deflate_encode_narrow", "deflate_decode",
 	"join", "pack", "verify",
+	// Only the Python package uses these.
+	"pack_all", "sum_plain", "check_stored", "check_plain", "sum_for_zip",
 }
+
+// callingConvention is kCallingConvention in kernels/cuda/batch.cuh.
+const callingConvention = 1
 
 // Codecs lists the codecs that have kernels.
 var Codecs = []codec.Codec{codec.LZ4, codec.Zstd, codec.Deflate}
@@ -78,7 +83,10 @@ func Load(context cuda.Context) (*Program, error) {
 
 // describe runs the kernel of that name, and returns the requirements of each entry point.
 func describe(context cuda.Context) (map[string]requirements, error) {
-	var table [len(entryPoints)]requirements
+	var table struct {
+		Version uint32
+		Kernels [len(entryPoints)]requirements
+	}
 	raw := make([]byte, binary.Size(table))
 	function, err := context.Function("describe")
 	if err != nil {
@@ -88,7 +96,8 @@ func describe(context cuda.Context) (map[string]requirements, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := context.Launch(function, cuda.Shape{Blocks: 1, Threads: 32}, Batch{Plain: answer}.arguments(), 0); err != nil {
+	arguments := Batch{Count: callingConvention, Plain: answer}.arguments()
+	if err := context.Launch(function, cuda.Shape{Blocks: 1, Threads: 32}, arguments, 0); err != nil {
 		return nil, err
 	}
 	// A copy into memory that is not pinned returns only when it is complete.
@@ -98,9 +107,13 @@ func describe(context cuda.Context) (map[string]requirements, error) {
 	if _, err := binary.Decode(raw, binary.LittleEndian, &table); err != nil {
 		return nil, err
 	}
+	if table.Version != callingConvention {
+		return nil, fmt.Errorf("the kernels have calling convention %d, and this gpufs needs %d; run make kernels, and build again",
+			table.Version, callingConvention)
+	}
 	described := make(map[string]requirements)
 	for i, name := range entryPoints {
-		described[name] = table[i]
+		described[name] = table.Kernels[i]
 	}
 	return described, nil
 }
