@@ -1,5 +1,6 @@
 // Package fs serves a volume through FUSE. It turns the kernel's requests into calls of package volume, and errors into
 // errnos. It owns the table of open files, and it is the only package that knows what the kernel caches.
+// It also owns the mappings of clients' memory for direct transfers (transfer.go).
 //
 // The kernel checks permissions, ACLs included, and implements file locks. This package does neither.
 //

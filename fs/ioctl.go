@@ -13,7 +13,7 @@ import (
 	"github.com/gpufs/gpufs/volume"
 )
 
-// This file serves chattr and lsattr, for the flags immutable and append-only.
+// This file serves chattr and lsattr, for the flags immutable and append-only. The only other ioctl is in transfer.go.
 //
 // On ext4 the kernel enforces these flags. On FUSE it only passes the ioctls on, and never marks its own inode
 // (fs/fuse/ioctl.c). So the volume enforces them, on every change. The kernel cannot refuse a store to a shared mapping

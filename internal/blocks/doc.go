@@ -1,15 +1,16 @@
 // Package blocks owns stored blocks. It is the only package that reads or writes payloads, which are blocks as they lie
 // in segments. It knows nothing of files, and does not decide which blocks are in use.
 //
-// Writing is Compress followed by Append. Reading has three forms:
+// Writing is Compress followed by Append. Reading has four forms:
 //
 //   - StartRead and Prefetch decode through the read cache, for reads of files.
 //   - Decode bypasses the cache, for jobs that visit each block once.
 //   - ReadPayloads returns blocks as stored, for the cleaner and for copies.
+//   - A Handover puts blocks as stored into a client's memory, and leaves all checks to that client.
 //
 // # Invariants
 //
-// A read returns bytes that match the block's checksum, or an error. Only proven damage is reported as damage: a block
+// Any other read returns bytes that match the block's checksum, or an error. Only proven damage is reported as damage: a block
 // that fails its checksum is read a second time, bypassing any local cache of the store, and no failure is cached.
 //
 // A segment is not removed while it is pinned. An append pins its segment until the caller has committed the new

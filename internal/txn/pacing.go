@@ -40,6 +40,16 @@ func (e *Epoch) Pace(ctx context.Context, bytes int) {
 	_ = m.syncThrough(ctx, e.number-1, e.previousDone)
 }
 
+// CommitEarly starts the epoch's commit if many blocks have been written in it, and does not wait. It is for writers so fast
+// that entering their blocks in the index takes a good part of their time. That work then runs beside the writes, and not
+// after them in the fsync.
+func (e *Epoch) CommitEarly() {
+	m := e.manager
+	if e.writtenBytes.Load()/m.Store.BlockSize() >= m.MaxBlockWork()/2 {
+		e.schedule(true)
+	}
+}
+
 // learn sets the limit from the speed of a commit.
 func (p *pacing) learn(written int64, took time.Duration) {
 	if written >= minEpochBytes {

@@ -9,6 +9,8 @@
 // writeback (writeback.go), which compresses them in batches and appends them to segments. A commit freezes the dirty
 // layers and turns them into edits of the block maps (commit.go).
 //
+// Blocks that a client has compressed itself skip writeback, and enter the dirty layer already stored (writestored.go).
+//
 // Changes to names and extended attributes need no layer. They go straight into the epoch's batch of index records.
 //
 // # Invariants

@@ -14,7 +14,7 @@ type bufferLoans struct {
 	turns chan struct{}
 	// maxBuffers is the size of the largest loan.
 	maxBuffers int
-	// open counts the loans that hold buffers. writeback.mu guards it.
+	// open counts the loans that have all their buffers, and so will free them unaided. writeback.mu guards it.
 	open int
 }
 
@@ -61,7 +61,7 @@ func (w *writeback) lendBuffers(ctx context.Context, count int, bytes int64, cla
 		return err
 	}
 	defer w.txn.Claims.ReleasePayloads(bytes)
-	buffers, err := w.waitForBuffers(ctx, count)
+	buffers, err := w.gatherBuffers(ctx, count)
 	if err != nil {
 		return err
 	}
@@ -76,4 +76,20 @@ func (w *writeback) lendBuffers(ctx context.Context, count int, bytes int64, cla
 	w.loans.open--
 	w.putBuffers(buffers)
 	return err
+}
+
+// gatherBuffers takes buffers as they become free. Ordinary writers need fewer at a time, and would always come first if a loan
+// waited for all of its buffers at once. Loans cannot block each other, since they all fit in half of the buffers.
+func (w *writeback) gatherBuffers(ctx context.Context, count int) (buffers [][]byte, err error) {
+	for len(buffers) < count {
+		more, err := w.waitForBuffers(ctx, min(max(w.freeBuffers(), 1), count-len(buffers)))
+		if err != nil {
+			w.mu.Lock()
+			w.putBuffers(buffers)
+			w.mu.Unlock()
+			return nil, err
+		}
+		buffers = append(buffers, more...)
+	}
+	return buffers, nil
 }

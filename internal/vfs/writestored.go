@@ -70,6 +70,7 @@ func (f *File) WriteStored(ctx context.Context, batch *transfer.Batch) error {
 	f.unsyncedBytes.Add(end - offset)
 	fs.bytesWritten.Add(end - offset)
 	epoch.Pace(ctx, int(end-offset))
+	epoch.CommitEarly()
 	return nil
 }
 
@@ -99,13 +100,11 @@ func (c change) installStored(n *node, w *storedWrite, places []blockstore.Place
 	if err != nil {
 		return err
 	}
-	hidden, err := c.hide(n, spanOf(w.batch))
-	if err != nil {
+	if _, err := c.hide(n, spanOf(w.batch)); err != nil {
 		return err
 	}
 
 	// Nothing fails from here on.
-	c.epoch.AddBlockWork(hidden)
 	for i := range w.blocks {
 		w.blocks[i].number = w.batch.First + int64(i)
 		c.install(n, &w.blocks[i])
