@@ -4,6 +4,7 @@ import (
 	"bytes"
 	encoding "encoding/binary"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"testing"
@@ -193,3 +194,37 @@ func (m *mount) requireHasBothWays(name string, want []byte) {
 	require.NoError(m.t, c.file.Close())
 	m.requireHas(name, want)
 }
+
+// mappedMemfds returns how many clients' memories a daemon has mapped.
+func mappedMemfds(t testing.TB, pid int) int {
+	mappings, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
+	require.NoError(t, err)
+	return bytes.Count(mappings, []byte("/memfd:gpufs-transfer"))
+}
+
+// transferPrelude is a still smaller client, for tests that need another process. It uses the variable file, and writes only
+// the first block, uncompressed.
+const transferPrelude = `
+import fcntl, mmap, os, struct
+READ, WRITE = 2, 3
+memfd = os.memfd_create("gpufs-transfer", os.MFD_ALLOW_SEALING)
+os.posix_fallocate(memfd, 0, 1 << 20)
+fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+memory = mmap.mmap(memfd, 0)
+
+def transfer(operation, count):
+    fcntl.ioctl(file, 0xC040B947, bytearray(struct.pack("<IIiIQ40x", 1, operation, memfd, count, 0)))
+
+def write_block(data):
+    table = list(range(256))
+    for _ in range(8):
+        table = [x >> 1 ^ 0x82F63B78 * (x & 1) for x in table]
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = table[(crc ^ byte) & 255] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    memory[:24] = struct.pack("<5I4x", 262144, len(data), len(data), crc, crc)
+    memory[262144:262144 + len(data)] = data
+    transfer(WRITE, 1)
+
+`

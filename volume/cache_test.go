@@ -68,3 +68,15 @@ func TestWhatIsReadAheadIsCheckedBeforeItIsUsed(t *testing.T) {
 	require.Positive(t, engine.lies.Load())
 	require.Equal(t, engine.lies.Load(), engine.distrusted.Load())
 }
+
+func TestAClientsPayloadNeverDiscreditsTheEngine(t *testing.T) {
+	r, data, engine := openRig(t), sample.Text.Make(1, 1<<20), new(lyingEngine)
+	r.put("file", make([]byte, len(data)))
+	require.NoError(t, r.withFile("file", func(f *File) error { return f.WriteStored(batchOf(t, 0, data, codec.Zstd)) }))
+	r.remount()
+	r.txn.Blocks.Engine = engine
+	r.txn.Blocks.AddStreams(2)
+	r.requireHas("file", data)
+	require.Positive(t, engine.lies.Load())
+	require.Zero(t, engine.distrusted.Load())
+}

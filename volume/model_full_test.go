@@ -37,7 +37,8 @@ func (w *workload) toggleNeighbour() {
 func (w *workload) besideNeighbour(steps map[string]func()) map[string]func() {
 	crowded := map[string]func(){
 		"create": w.create, "link": w.link, "rename": w.rename, "remove": w.remove, "write": w.write, "mapped": w.writeMapped,
-		"read": w.read, "hold": w.hold, "shrink": w.shrink, "sync": steps["sync"], "sync more": steps["sync"],
+		"write stored": w.writeStored,
+		"read":         w.read, "hold": w.hold, "shrink": w.shrink, "sync": steps["sync"], "sync more": steps["sync"],
 		"remount": func() {
 			w.releaseAll()
 			w.close()

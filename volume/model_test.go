@@ -125,6 +125,7 @@ func (w *workload) steps() map[string]func() {
 	steps := map[string]func(){
 		"create": w.create, "create more": w.create, "link": w.link, "remove": w.remove, "rename": w.rename,
 		"write": w.write, "write more": w.write, "write yet more": w.write, "mapped": w.writeMapped,
+		"write stored": w.writeStored, "read stored": w.readStored,
 		"truncate": w.truncate, "erase": w.erase,
 		"read": w.read, "seek": w.seek, "attributes": w.attributes, "hold": w.hold, "flags": w.changeFlags,
 		"snapshot": w.snapshot, "copy": w.copyRange, "copy more": w.copyRange, "policy": w.choosePolicy, "rewrite": w.rewrite,

@@ -113,6 +113,21 @@ func TestRealDamageDoesNotFailTheGPU(t *testing.T) {
 	require.True(t, e.Status().OnGPU)
 }
 
+func TestDisagreementAboutAnUntrustedPayloadDoesNotFailTheGPU(t *testing.T) {
+	e := startWith(t, failingDevice{afterCompress: succeed, afterDecompress: func(blocks []codec.Block) error {
+		clear(blocks[3].Plain)
+		blocks[3].Err = codec.ErrStream
+		return nil
+	}})
+	blocks := compress(t, e, largeBatch)
+	blocks[3].Untrusted = true
+	require.NoError(t, e.Decompress(blocks))
+	require.NoError(t, blocks[3].Err)
+	require.Equal(t, plain(3), blocks[3].Plain)
+	require.True(t, e.Status().OnGPU)
+	require.Zero(t, e.Status().Fallbacks)
+}
+
 func TestFullGPUIsTriedAgainLater(t *testing.T) {
 	var opens atomic.Int32
 	e, err := Start(func() (Device, error) {
