@@ -16,7 +16,7 @@ class Transformers(Peer[Weights]):
         """Builds a model around the weights, without copying them."""
         import transformers
 
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        transformers.logging.disable_progress_bar()
         shape = Llama.of_size(size_of(data))
         config = transformers.LlamaConfig(
             num_hidden_layers=shape.layers,
@@ -28,7 +28,7 @@ class Transformers(Peer[Weights]):
             tie_word_embeddings=True,
         )
         with torch.device("meta"):
-            self.model = transformers.LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+            self.model = transformers.LlamaForCausalLM(config)
         self.model.load_state_dict(data, strict=False, assign=True)
         self.model.tie_weights()
         return data

@@ -22,7 +22,7 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.streams: list[torch.cuda.Stream] = []
         if device.type == "cuda":
-            self.streams = [torch.cuda.Stream(device) for _ in range(2)]  # type: ignore[no-untyped-call]
+            self.streams = [torch.cuda.Stream(device) for _ in range(2)]
             self.buffers = [torch.empty(PIECE, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
         else:
             self.buffers = [torch.frombuffer(mmap.mmap(-1, PIECE), dtype=torch.uint8) for _ in range(2)]

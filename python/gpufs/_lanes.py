@@ -1,0 +1,120 @@
+"""The threads and the host memory that all transfers of a process share.
+
+A transfer is cut into chunks. Several threads, its lanes, each take one chunk at a time, and borrow a slot of host memory
+for it. Nothing is created before its first use, and a forked child starts afresh.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import fcntl
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from gpufs import _kernels, _protocol
+from gpufs._cuda import CudaError, Gpu
+
+LANES = 16
+CHUNK_BYTES = 16 << 20
+
+_Item = TypeVar("_Item")
+
+
+class Slot:
+    """Host memory for one chunk, which the daemon can map too. It has the protocol's table and payloads, and then jobs."""
+
+    def __init__(self) -> None:
+        jobs_at = _protocol.PAYLOADS_AT + CHUNK_BYTES
+        size = jobs_at + 2 * _protocol.MAX_BLOCKS * _kernels.JOB.itemsize
+        self._file = open(os.memfd_create(_protocol.MEMORY_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)  # noqa: SIM115
+        self.descriptor = self._file.fileno()
+        os.posix_fallocate(self.descriptor, 0, size)
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        memory = np.frombuffer(mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8)
+        self.entries = memory[: _protocol.MAX_BLOCKS * _protocol.ENTRY.itemsize].view(_protocol.ENTRY)
+        self.payloads = memory[_protocol.PAYLOADS_AT : jobs_at]
+        self.jobs = memory[jobs_at:].view(_kernels.JOB)
+        self.payloads_address: int = self.payloads.ctypes.data
+        self.jobs_address: int = self.jobs.ctypes.data
+        self._unpinned_bytes = size - _protocol.PAYLOADS_AT
+
+    def pin(self, gpu: Gpu) -> None:
+        if self._unpinned_bytes:
+            # Copies work without it, only more slowly.
+            with contextlib.suppress(CudaError), gpu:
+                gpu.pin(self.payloads_address, self._unpinned_bytes)
+            self._unpinned_bytes = 0
+
+
+class _Shared:
+    def __init__(self) -> None:
+        # Threads are cheap, and a transfer that waits for a slow store should not hold up the others.
+        self.threads = concurrent.futures.ThreadPoolExecutor(4 * LANES, "gpufs")
+        self.free_slots = threading.Semaphore(LANES)
+        self.idle_slots: list[Slot] = []
+
+
+# The last is this process's. The others belong to its ancestors, whose slots a child must neither use nor unmap.
+_generations = [_Shared()]
+os.register_at_fork(after_in_child=lambda: _generations.append(_Shared()))
+
+
+@contextlib.contextmanager
+def slot(gpu: Gpu | None = None) -> Iterator[Slot]:
+    """Lends a slot, which is page-locked if a GPU will use it. A thread must not hold two."""
+    shared = _generations[-1]
+    with shared.free_slots:
+        try:
+            taken = shared.idle_slots.pop()
+        except IndexError:
+            taken = Slot()
+        try:
+            if gpu is not None:
+                taken.pin(gpu)
+            yield taken
+        finally:
+            shared.idle_slots.append(taken)
+
+
+def run(work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = 0) -> None:
+    """Calls `work` for the items, in several threads. It stops at an error, and returns only when no call is running."""
+    waiting = collections.deque(items)
+
+    def lane() -> None:
+        try:
+            while True:
+                try:
+                    item = waiting.popleft()
+                except IndexError:
+                    return
+                work(item)
+        finally:
+            waiting.clear()
+
+    helpers: list[concurrent.futures.Future[None]] = []
+    try:
+        # While Python exits it starts no more threads, and the caller then does all the work.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(min(lanes or LANES, len(waiting)) - 1):
+                helpers.append(_generations[-1].threads.submit(lane))
+        lane()
+    finally:
+        waiting.clear()
+        helpers = [helper for helper in helpers if not helper.cancel()]
+        _wait_for(helpers)
+    for helper in helpers:
+        helper.result()
+
+
+def _wait_for(helpers: list[concurrent.futures.Future[None]]) -> None:
+    try:
+        concurrent.futures.wait(helpers)
+    except BaseException:
+        # A signal handler has raised. The helpers still use the caller's descriptor and memory.
+        _wait_for(helpers)
+        raise

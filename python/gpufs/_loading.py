@@ -1,0 +1,133 @@
+"""Reads ranges of a file into memory: directly where that is possible, and otherwise the ordinary way."""
+
+import errno
+import functools
+import io
+import os
+import stat
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpufs import _cuda, _extents, _lanes, _protocol
+from gpufs._cuda import CudaError, Gpu
+from gpufs._errors import DamagedError
+from gpufs._extents import Chunk, Extent, Framework
+from gpufs._report import Tally
+from gpufs._workspace import Workspaces, missing_blocks
+
+
+class InputFile:
+    """A regular file that is open for loading. It is safe for concurrent use."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = os.fsdecode(path)
+        # Without the flag, opening a named pipe would wait for a writer.
+        self._file = io.FileIO(self.name, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+        status = os.fstat(self._file.fileno())
+        self.size = status.st_size
+        if not stat.S_ISREG(status.st_mode):
+            self._file.close()
+            raise OSError(errno.ESPIPE, "only a regular file can be loaded", self.name)
+        # Reading ahead of a header would make the daemon decode megabytes that nobody uses.
+        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+    def __enter__(self) -> "InputFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, offset: int, length: int, name: str = "header") -> bytes:
+        """Returns a range of the file, or as much of it as exists. The name is for an error's message."""
+        data = np.empty(max(min(length, self.size - offset), 0), np.uint8)
+        self._fill(offset, data.ctypes.data, data.nbytes, name)
+        return data.tobytes()
+
+    def load(self, extents: Sequence[Extent], framework: Framework, tally: Tally) -> None:
+        """Fills the memory of the extents. After an error, that memory has unspecified contents."""
+        for index in {extent.gpu for extent in extents if extent.length}:
+            own = [extent for extent in extents if extent.gpu == index]
+            chunks = _extents.cut(own)
+            if index is None:
+                _lanes.run(functools.partial(self._load_to_host, tally), chunks)
+                continue
+            gpu = _cuda.gpu_at(index)
+            try:
+                workspaces = Workspaces(gpu, framework, self._description, chunks, encoding=False)
+                work = functools.partial(self._load_directly, gpu, workspaces, tally)
+            except (_protocol.UnavailableError, CudaError) as reason:
+                tally.explain(str(reason))
+                work = functools.partial(self._load_through_host, gpu, tally)
+            framework.wait(index)
+            _lanes.run(work, chunks)
+
+    @functools.cached_property
+    def _description(self) -> _protocol.Reply:
+        with _lanes.slot() as slot:
+            return _protocol.describe(self._file.fileno(), slot.descriptor)
+
+    def _load_directly(self, gpu: Gpu, workspaces: Workspaces, tally: Tally, chunk: Chunk) -> None:
+        block_size = workspaces.file.block_size
+        count = _extents.round_up(chunk.length, block_size) // block_size
+        with _lanes.slot(gpu) as slot:
+            try:
+                reply = _protocol.request(
+                    self._file.fileno(), _protocol.READ, slot.descriptor, chunk.start // block_size, count
+                )
+            except OSError as error:
+                raise self._explained(error, chunk.extents[0].name) from error
+            if reply.file_size < chunk.stop:
+                raise self._cut_short()
+            size = reply.used - _protocol.PAYLOADS_AT
+            with workspaces.take() as workspace:
+                workspace.decode(slot, count, size)
+                for extent in chunk.extents:
+                    for at, memory in chunk.pieces(extent):
+                        workspace.stream.copy(memory.address, workspace.plain + at, memory.length)
+            missing = missing_blocks(slot, count)
+            if len(missing):
+                # The daemon decides whether these blocks are damaged. It reads them again, past any cache.
+                for run in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
+                    start, stop = chunk.start + int(run[0]) * block_size, chunk.start + (int(run[-1]) + 1) * block_size
+                    size += self._copy_through(gpu, slot, chunk.within(start, stop))
+        tally.add(chunk.used_bytes, size, direct=True)
+
+    def _load_through_host(self, gpu: Gpu, tally: Tally, chunk: Chunk) -> None:
+        with _lanes.slot(gpu) as slot:
+            length = self._copy_through(gpu, slot, chunk)
+        tally.add(length, length, direct=False)
+
+    def _copy_through(self, gpu: Gpu, slot: _lanes.Slot, chunk: Chunk) -> int:
+        with gpu.stream() as stream:
+            for extent in chunk.extents:
+                for at, memory in chunk.pieces(extent):
+                    self._fill(chunk.start + at, slot.payloads_address + at, memory.length, extent.name)
+                    stream.copy(memory.address, slot.payloads_address + at, memory.length)
+        return chunk.used_bytes
+
+    def _load_to_host(self, tally: Tally, chunk: Chunk) -> None:
+        for extent in chunk.extents:
+            for at, memory in chunk.pieces(extent):
+                self._fill(chunk.start + at, memory.address, memory.length, extent.name)
+        tally.add(chunk.used_bytes, chunk.used_bytes, direct=False)
+
+    def _fill(self, offset: int, address: int, length: int, name: str) -> None:
+        rest = _extents.host_view(address, length)
+        while rest:
+            try:
+                done = os.preadv(self._file.fileno(), [rest], offset)
+            except OSError as error:
+                raise self._explained(error, name) from error
+            if not done:
+                raise self._cut_short()
+            offset, rest = offset + done, rest[done:]
+
+    def _explained(self, error: OSError, name: str) -> OSError:
+        return DamagedError(self.name, name) if error.errno == errno.EIO else OSError(error.errno, error.strerror, self.name)
+
+    def _cut_short(self) -> EOFError:
+        return EOFError(f"{self.name!r} became shorter while it was being read; another program is writing it")

@@ -1,0 +1,138 @@
+import contextlib
+import os
+import pathlib
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+
+import hypothesis
+import pytest
+import rig
+import torch
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def scratch():
+    """A folder that other users can enter, unlike pytest's."""
+    with tempfile.TemporaryDirectory(prefix="gpufs-python") as path:
+        os.chmod(path, 0o755)
+        yield pathlib.Path(path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(scratch):
+    if "GPUFS_BINARY" not in os.environ:
+        os.environ["GPUFS_BINARY"] = str(scratch / "gpufs")
+        rig.run(["go", "build", "-o", scratch / "gpufs", "./cmd/gpufs"], cwd=rig.ROOT)
+    if not torch.cuda.is_available():
+        assert os.environ.get("GPUFS_REQUIRE_GPU") != "1", "GPUFS_REQUIRE_GPU is set, but PyTorch sees no GPU"
+        os.environ[rig.HOST_DRIVER] = library = str(scratch / "driver.so")
+        flags = "-std=c++20 -O2 -Wall -shared -fPIC -fvisibility-inlines-hidden -fno-strict-aliasing -fcf-protection=none"
+        rig.run(
+            ["g++", *flags.split(), "-Wl,-Bsymbolic", "-o", library, "driver.cc", "simt.cc"], cwd=rig.ROOT / "kernels/host"
+        )
+    rig.prepare()
+    return rig.prepare_torch()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.fixture
+def folder(scratch):
+    """An empty folder that is not on a mount."""
+    path = pathlib.Path(tempfile.mkdtemp(dir=scratch))
+    path.chmod(0o755)
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def new_mount(folder):
+    made = []
+
+    def make(*options, store=None):
+        made.append(rig.Mount(store or folder / f"store{len(made)}", folder / f"mount{len(made)}", options))
+        return made[-1]
+
+    yield make
+    with contextlib.ExitStack() as unmounting:
+        for mount in made:
+            unmounting.callback(mount.unmount)
+
+
+@pytest.fixture
+def mount(new_mount):
+    return new_mount()
+
+
+@pytest.fixture(scope="module")
+def shared(scratch):
+    """The path of a mount that the tests of a module share."""
+    path = pathlib.Path(tempfile.mkdtemp(dir=scratch))
+    mount = rig.Mount(path / "store", path / "mount", [])
+    yield mount.path
+    mount.unmount()
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@pytest.fixture
+def bucket(folder, monkeypatch):
+    """Starts an S3 server, and returns the URL of a store in it."""
+    data, (port, *others) = folder / "s3", free_ports(8)
+    data.mkdir()
+    if shutil.which("weed"):
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")] + ["s3.port.grpc"]
+        command = (
+            f"""weed server -dir={data} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.raftHashicorp
+            -master.electionTimeout=200ms -master.heartbeatInterval=100ms -volume.minFreeSpace=100MiB -volume.max=32
+            -master.volumeSizeLimitMB=4096 -s3 -s3.port={port} -s3.port.iceberg=0 -s3.localSocket={data}/s3
+            -filer.localSocket={data}/filer""".split()
+            + [f"-{name}={n}" for name, n in zip(names, others, strict=True)]
+        )
+    elif shutil.which("versitygw"):
+        command = f"versitygw --port 127.0.0.1:{port} --access key --secret secret --quiet posix {data}".split()
+    else:
+        pytest.skip("needs an S3 server, which scripts/test installs")
+    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}
+    for name, value in (settings | {"REGION": "us-east-1", "MAX_ATTEMPTS": "1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    server = subprocess.Popen(command, cwd=data, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        make_bucket("bucket")
+        monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+        yield "s3://bucket/store"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def make_bucket(name):
+    import botocore.exceptions
+    import botocore.session
+
+    client = botocore.session.Session().create_client("s3", "us-east-1")
+    not_yet = contextlib.suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError)
+    # SeaweedFS accepts one or two writes at first, and then none until it has fully started.
+    written, deadline = 0, time.monotonic() + 90
+    while written < 8:
+        assert time.monotonic() < deadline, "the S3 server did not start"
+        time.sleep(0.05)
+        with not_yet:
+            client.create_bucket(Bucket=name)
+        with not_yet:
+            client.put_object(Bucket=name, Key=f"ready{written}", Body=b"ready")
+            written += 1

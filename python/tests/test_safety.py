@@ -1,0 +1,173 @@
+"""Damage, kills, full disks and asynchronous saves."""
+
+import errno
+import os
+import pickle
+import signal
+import subprocess
+import threading
+
+import pytest
+import rig
+import safetensors.torch as stock
+import samples
+import torch
+import torch.distributed.checkpoint as dcp
+from rig import BLOCK
+from samples import assert_same
+
+import gpufs
+from gpufs import _saving
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
+
+
+def save_dcp(state, path):
+    dcp.save(state, storage_writer=gpufs.dcp.Writer(path))
+
+
+@pytest.mark.parametrize("position", [9, 3 * BLOCK], ids=["start", "middle"])
+def test_damage_is_reported_with_the_file_and_the_tensor(mount, device, position):
+    def state(seed):
+        return {name: samples.noise(5 * BLOCK, device, seed + i) for i, name in enumerate(("first", "hurt", "last"))}
+
+    gpufs.torch.save_file(state(10), mount / "file.safetensors")
+    gpufs.torch.save({"model": state(20)}, mount / "file.pt")
+    save_dcp(state(30), mount / "dcp")
+    for seed in (10, 20, 30):
+        mount.damage(samples.bits(state(seed)["hurt"][position : position + 16]))
+    # The block at a tensor's start also has the end of the one before.
+    name = "hurt" if position > BLOCK else "(first|hurt)"
+
+    with pytest.raises(gpufs.DamagedError, match=f"'{name}'.*file.safetensors") as caught:
+        gpufs.torch.load_file(mount / "file.safetensors", device)
+    assert (caught.value.errno, caught.value.filename) == (errno.EIO, str(mount / "file.safetensors"))
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    with gpufs.torch.safe_open(mount / "file.safetensors", "pt", device) as file:
+        assert_same(file.get_tensor("last"), state(10)["last"])
+    for location in (device, "cpu"):
+        with pytest.raises(gpufs.DamagedError, match=f"'model.{name}'.*file.pt"):
+            gpufs.torch.load(mount / "file.pt", location)
+    with pytest.raises(dcp.CheckpointException, match=f"DamagedError.*'{name}'.*distcp"):
+        dcp.load(state(0), storage_reader=gpufs.dcp.Reader(mount / "dcp"))
+
+
+def test_a_full_disk_leaves_the_old_file(new_mount, device, caplog):
+    mount = new_mount("max_size=16M", "codec=none")
+    old, huge = {"a": samples.gaussian(99, device=device)}, {"a": samples.noise(20 << 20, device)}
+    gpufs.torch.save_file(old, mount / "file")
+    save_dcp(old, mount / "dcp")
+    with pytest.raises(OSError, match=r"No space left on device; free some space.*/file'"):
+        gpufs.torch.save_file(huge, mount / "file")
+    assert gpufs.torch.async_save(huge, mount / "file").exception().errno == errno.ENOSPC
+    assert "asynchronous save" in caplog.text
+    with pytest.raises(dcp.CheckpointException, match="No space left"):
+        save_dcp(huge, mount / "dcp")
+    assert sorted(os.listdir(mount.path)) == ["dcp", "file"]
+    got = {"a": torch.zeros_like(old["a"])}
+    dcp.load(got, checkpoint_id=mount / "dcp")
+    assert_same([got, stock.load_file(mount / "file", str(device))], [old, old])
+    gpufs.torch.save({"a": huge["a"][: 2 << 20].clone()}, mount / "file")
+    rig.command("fsck", mount.path)
+
+
+STOP_MIDWAY = """
+    import signal, threading
+    from gpufs import _saving
+    deliver, delivered = _saving._deliver, threading.Event()
+    def deliver_one(*arguments):
+        deliver(*arguments)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        delivered.wait()
+    _saving._deliver = deliver_one
+    rig.write(sys.argv[1], rig.weights(9 * rig.BLOCK, 1))
+"""
+
+
+def test_a_stalled_or_killed_saver_leaves_the_old_file_and_harms_nobody(mount):
+    old = rig.weights(3 * BLOCK)
+    rig.write(mount / "file", old)
+    with subprocess.Popen(rig.python(STOP_MIDWAY, mount / "file")) as saver:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(saver.pid, os.WUNTRACED)[1])
+            rig.write(mount / "other", old)
+            rig.command("snapshot", "create", mount.path, "meanwhile")
+            assert rig.read(mount / "file", len(old)) == old.tobytes()
+        finally:
+            saver.kill()
+    assert sorted(os.listdir(mount.path)) == ["file", "other"]
+    assert (mount / "file").read_bytes() == old.tobytes()
+    rig.command("fsck", mount.path)
+
+
+def test_a_save_that_returned_survives_a_kill_of_the_daemon(mount):
+    data = rig.weights(5 * BLOCK)
+    rig.write(mount / "file", data)
+    os.kill(mount.stats()["pid"], signal.SIGKILL)
+    subprocess.run(["fusermount3" if os.geteuid() else "umount", "-uz" if os.geteuid() else "-l", mount.path], check=True)
+    mount.mount()
+    assert rig.read(mount / "file", len(data)) == data.tobytes()
+
+
+def test_a_save_keeps_what_the_old_file_had(mount):
+    (mount / "file").write_bytes(b"old")
+    (mount / "file").chmod(0o640)
+    (mount / "link").symlink_to("file")
+    rig.command("set", mount / "file", "codec=none")
+    rig.write(mount / "link", rig.weights(BLOCK))
+    assert gpufs.last_transfer().stored_bytes == BLOCK
+    assert (mount / "link").is_symlink()
+    assert ((mount / "file").stat().st_mode & 0o777, (mount / "file").stat().st_size) == (0o640, BLOCK)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds back the next asynchronous save, until it is set."""
+    opened, deliver = threading.Event(), _saving._Backlog.deliver
+
+    def deliver_late(self, file):
+        monkeypatch.undo()
+        assert opened.wait(60)
+        deliver(self, file)
+
+    monkeypatch.setattr(_saving._Backlog, "deliver", deliver_late)
+    yield opened
+    opened.set()
+
+
+@pytest.mark.parametrize("on_mount", [True, False])
+@pytest.mark.parametrize("names", [("async_save", "load"), ("async_save_file", "load_file")])
+def test_an_asynchronous_save_has_the_tensors_as_they_were(shared, folder, device, gate, names, on_mount):
+    path, state = (shared if on_mount else folder) / names[0], samples.packed(device)
+    future = getattr(gpufs.torch, names[0])(state, path)
+    for tensor in state.values():
+        tensor.untyped_storage().fill_(1)
+    assert not future.done() and not path.exists() and not future.cancel()
+    gate.set()
+    assert future.result().direct == on_mount
+    assert_same(getattr(gpufs.torch, names[1])(path, device), samples.packed(device), device=device)
+
+
+@pytest.mark.parametrize("second", ["save", "async_save"])
+def test_saves_of_one_path_take_effect_in_order(shared, gate, second):
+    first = gpufs.torch.async_save("first", shared / "latest")
+    threading.Timer(0.3, gate.set).start()
+    if future := getattr(gpufs.torch, second)("second", shared / "latest"):
+        future.result()
+    assert first.done()
+    assert torch.load(shared / "latest") == "second"
+
+
+def test_python_finishes_saves_before_it_exits(shared):
+    code = """
+        import atexit, time
+        from gpufs import _saving
+        deliver = _saving._Backlog.deliver
+        _saving._Backlog.deliver = lambda *arguments: time.sleep(1) or deliver(*arguments)
+        state = torch.arange(1 << 17, device=device)
+        gpufs.torch.async_save(state, sys.argv[1])
+        atexit.register(gpufs.torch.save, state, sys.argv[2])
+    """
+    rig.run(rig.python(code, shared / "unawaited", shared / "at-exit", torch=True))
+    for name in ("unawaited", "at-exit"):
+        assert torch.equal(torch.load(shared / name, "cpu"), torch.arange(1 << 17))
