@@ -53,6 +53,7 @@ func (d *daemon) startUnlessSignalled(signals chan os.Signal) error {
 
 // start checks everything that it can before it changes anything.
 func (d *daemon) start() (err error) {
+	go growDescriptorTable()
 	hidesFiles, err := d.checkMountpoint()
 	if err != nil {
 		return err
