@@ -40,6 +40,8 @@ _SIGNATURES: dict[str, list[type]] = {
     "cuStreamCreate": [POINTER(_Handle), c_uint],
     "cuStreamSynchronize": [_Handle],
 }
+# These only queue work. They keep Python's global lock, since passing it among the lanes takes longer than they do.
+_BRIEF = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel", "cuMemcpyAsync")
 
 
 class CudaError(RuntimeError):
@@ -49,12 +51,12 @@ class CudaError(RuntimeError):
 @functools.cache
 def _driver() -> dict[str, Callable[..., int]]:
     try:
-        library = ctypes.CDLL(LIBRARY)
+        releasing, keeping = ctypes.CDLL(LIBRARY), ctypes.PyDLL(LIBRARY)
     except OSError as error:
         raise CudaError(f"the NVIDIA driver cannot be loaded: {error}") from error
     functions: dict[str, Callable[..., int]] = {}
     for name, argument_types in _SIGNATURES.items():
-        functions[name] = function = library[name]
+        functions[name] = function = (keeping if name in _BRIEF else releasing)[name]
         function.argtypes = argument_types
     return functions
 

@@ -19,8 +19,9 @@ import numpy as np
 from gpufs import _kernels, _protocol
 from gpufs._cuda import CudaError, Gpu
 
-LANES = 16
-CHUNK_BYTES = 16 << 20
+LANES = 8
+# This is enough blocks to fill a large GPU. The daemon spreads each chunk over several cores.
+CHUNK_BYTES = 32 << 20
 
 _Item = TypeVar("_Item")
 
@@ -54,7 +55,7 @@ class Slot:
 class _Shared:
     def __init__(self) -> None:
         # Threads are cheap, and a transfer that waits for a slow store should not hold up the others.
-        self.threads = concurrent.futures.ThreadPoolExecutor(4 * LANES, "gpufs")
+        self.threads = concurrent.futures.ThreadPoolExecutor(8 * LANES, "gpufs")
         self.free_slots = threading.Semaphore(LANES)
         self.idle_slots: list[Slot] = []
 

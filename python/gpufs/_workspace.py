@@ -19,7 +19,7 @@ from gpufs._lanes import Slot
 from gpufs._protocol import PAYLOADS_AT, Reply
 
 # With this many, the GPU copies for some chunks while it computes for others.
-WORKSPACES = 4
+_DECODING_WORKSPACES, _ENCODING_WORKSPACES = 4, 3
 # Scratch memory limits a kernel's number of thread blocks. Of the decoders, only that of LZ4 needs any.
 _ENCODING_SCRATCH_BYTES = 24 << 20
 _DECODING_SCRATCH_BYTES = 8 << 20
@@ -149,7 +149,8 @@ class Workspaces:
         self.file, self._gpu = file, gpu
         chunk_bytes = round_up(max(chunk.length for chunk in chunks), MAX_BLOCK_BYTES)
         self._layout = layout = _Layout(chunk_bytes, file.block_size, encoding=encoding)
-        self._memory = [framework.allocate(gpu.index, layout.size) for _ in range(min(WORKSPACES, len(chunks)))]
+        count = min(_ENCODING_WORKSPACES if encoding else _DECODING_WORKSPACES, len(chunks))
+        self._memory = [framework.allocate(gpu.index, layout.size) for _ in range(count)]
         self._idle = queue.SimpleQueue[int]()
         for memory in self._memory:
             self._idle.put(memory.address)
