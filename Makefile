@@ -18,7 +18,7 @@ MAINTAINER ?= The gpufs developers <gpufs@users.noreply.github.com>
 SOURCE_DATE_EPOCH ?= $(shell date +%s)
 SHARE = $(DESTDIR)$(PREFIX)/share
 
-.PHONY: all build manual install uninstall deb build-cu test test-cu lint check-api kernels kernelbench fsbench
+.PHONY: all build manual install uninstall deb build-cu test test-cu lint lint-go lint-python check-api kernels kernelbench fsbench
 
 all: build manual
 
@@ -93,7 +93,12 @@ test:
 test-cu:
 	$(CU_ENV) GPUFS_REQUIRE_GPU=1 go test -tags cu $(TEST_FLAGS) ./gpu
 
-lint:
+lint: lint-go lint-python
+
+lint-python:
+	python=$$(scripts/python-env) && "$$python" -m ruff check && "$$python" -m ruff format --check && "$$python" -m mypy
+
+lint-go:
 	go vet ./...
 	go run ./scripts/archcheck
 	golangci-lint run

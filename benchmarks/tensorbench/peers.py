@@ -173,14 +173,16 @@ class Dcp(Peer[Checkpoint]):
 
 class GpufsDcp(GpufsPeer[Checkpoint], Dcp):
     def save(self, data: Checkpoint, path: Path) -> None:
-        import gpufs.dcp
         from torch.distributed.checkpoint.state_dict_saver import save
+
+        import gpufs.dcp
 
         save(data, storage_writer=gpufs.dcp.Writer(path), no_dist=True)
 
     def load(self, path: Path, setting: str) -> object:
-        import gpufs.dcp
         from torch.distributed.checkpoint.state_dict_loader import load
+
+        import gpufs.dcp
 
         destination = self.take_destination()
         load(destination, storage_reader=gpufs.dcp.Reader(path), no_dist=True)

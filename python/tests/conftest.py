@@ -9,8 +9,9 @@ import time
 
 import hypothesis
 import pytest
-import rig
 import torch
+
+import rig
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

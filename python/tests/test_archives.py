@@ -8,16 +8,16 @@ import zipfile
 
 import numpy as np
 import pytest
-import rig
-import samples
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as some
-from samples import assert_same
 
 import gpufs
+import rig
+import samples
 from gpufs import _zip
 from gpufs._frame import Frame
+from samples import assert_same
 
 CPU = torch.device("cpu")
 

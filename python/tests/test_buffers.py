@@ -7,13 +7,13 @@ import zlib
 
 import numpy as np
 import pytest
-import rig
 from hypothesis import given
 from hypothesis import strategies as some
-from rig import BLOCK
 
 import gpufs
+import rig
 from gpufs import _buffers, _crc, _cuda, _extents, _kernels, _protocol, _workspace
+from rig import BLOCK
 
 
 def varied():

@@ -2,13 +2,13 @@ import concurrent.futures
 import os
 
 import pytest
-import rig
-import samples
 import torch
 import torch.distributed.checkpoint as dcp
-from samples import assert_same
 
 import gpufs
+import rig
+import samples
+from samples import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 

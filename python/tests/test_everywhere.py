@@ -4,10 +4,10 @@ import os
 import subprocess
 
 import pytest
-import rig
-from rig import BLOCK
 
 import gpufs
+import rig
+from rig import BLOCK
 
 SIZE = 5 * BLOCK + 3
 ROUND_TRIP = f"""
@@ -42,9 +42,9 @@ def test_another_user_gets_what_the_permissions_allow(mount):
 def test_a_container_with_only_a_bind_mount(mount, folder):
     (mount / "part").mkdir()
     (folder / "inside").mkdir()
-    enter = f'mount --bind {mount / "part"} {folder / "inside"} && umount {mount.path} && mount -t tmpfs none {mount.store} && exec "$@"'
+    enter = f'mount --bind {mount / "part"} inside; umount {mount.path}; mount -t tmpfs none {mount.store}; exec "$@"'
     prefix = ["unshare", "--mount", "--pid", "--net", "--ipc", "--fork", "--mount-proc", "sh", "-ec", enter, "-"]
-    rig.run(rig.python(ROUND_TRIP + "\n    round_trip(sys.argv[1])", folder / "inside" / "file", prefix=prefix))
+    rig.run(rig.python(ROUND_TRIP + "\n    round_trip(sys.argv[1])", "inside/file", prefix=prefix), cwd=folder)
     assert (mount / "part" / "file").read_bytes() == rig.weights(SIZE).tobytes()
 
 

@@ -6,12 +6,12 @@ import sys
 import zipfile
 
 import pytest
-import rig
 import safetensors.torch as stock
 import torch
-from samples import assert_same
 
 import gpufs
+import rig
+from samples import assert_same
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -106,7 +106,8 @@ def test_transformers_after_patch(shared):
     loaded = transformers.AutoModelForCausalLM.from_pretrained("model", device_map=str(device))
     assert moved() == size
     samples.assert_same(loaded.state_dict(), model.state_dict())
-    samples.assert_same(transformers.AutoModelForCausalLM.from_pretrained("model").to(device).state_dict(), model.state_dict())
+    on_host = transformers.AutoModelForCausalLM.from_pretrained("model")
+    samples.assert_same(on_host.to(device).state_dict(), model.state_dict())
     """
     rig.run(rig.python(code, torch=True), cwd=shared)
 
@@ -132,9 +133,9 @@ def test_a_real_model(mount, device):
 
 def test_running_a_script(folder):
     (folder / "beside.py").write_text("")
-    (folder / "train.py").write_text(
-        "import beside, sys, torch; print(__name__, sys.argv[1:], hasattr(torch.save, '__wrapped__'))"
-    )
+    script = "import beside, sys, torch; print(__name__, sys.argv[1:], hasattr(torch.save, '__wrapped__'))"
+    script = "import beside, sys, torch; print(__name__, sys.argv[1:], hasattr(torch.save, '__wrapped__'))"
+    (folder / "train.py").write_text(script)
     environment = os.environ | {"PYTHONPATH": str(rig.HERE.parent)}
     output = rig.run([sys.executable, "-m", "gpufs", folder / "train.py", "--help", "2"], env=environment, cwd="/")
     assert output == "__main__ ['--help', '2'] True\n"

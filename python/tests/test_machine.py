@@ -1,11 +1,11 @@
 """What only a real GPU can show."""
 
 import pytest
-import rig
-import samples
 import torch
 
 import gpufs
+import rig
+import samples
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +56,7 @@ def test_a_gpu_without_room_for_the_working_memory(shared):
 def test_files_over_4_gib(mount):
     code = """
         import concurrent.futures, safetensors, zipfile, torch.distributed.checkpoint as dcp
-        gpufs._lanes.CHUNK_BYTES = 16 << 20
+        gpufs._lanes.CHUNK_BYTES = 32 << 20
         huge = torch.zeros((2 << 30) + 7, dtype=torch.bfloat16, device=device)
         huge[: 1 << 27].normal_(), huge[-(1 << 27) :].normal_()
         state = {"huge": huge, "later": torch.arange(1001, dtype=torch.int16, device=device)}

@@ -2,17 +2,17 @@ import json
 import threading
 
 import pytest
-import rig
 import safetensors
 import safetensors.torch as stock
-import samples
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as some
-from samples import assert_same
 
 import gpufs
+import rig
+import samples
 from gpufs import _tensors
+from samples import assert_same
 
 CPU = torch.device("cpu")
 

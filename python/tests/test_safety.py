@@ -8,16 +8,16 @@ import subprocess
 import threading
 
 import pytest
-import rig
 import safetensors.torch as stock
-import samples
 import torch
 import torch.distributed.checkpoint as dcp
-from rig import BLOCK
-from samples import assert_same
 
 import gpufs
+import rig
+import samples
 from gpufs import _saving
+from rig import BLOCK
+from samples import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 

@@ -2,6 +2,7 @@
 # below, and a directory in a mount.
 import sys
 
+
 def refusal(*arguments):
     try:
         call(*arguments)
@@ -9,12 +10,14 @@ def refusal(*arguments):
         return error
     raise AssertionError(f"{arguments} has succeeded")
 
+
 def replies_to(mount, data):
     """Sends raw bytes, and returns every reply."""
     connection, _ = connect(mount)
     with connection, connection.makefile("rb") as replies:
         connection.sendall(data)
         return [json.loads(line) for line in replies]
+
 
 def commands(mount):
     content = os.urandom(1 << 20)
@@ -46,6 +49,7 @@ def commands(mount):
     _, status = call(mount, "delete-snapshot", {"name": restored["undo"]["name"]})
     assert status["usage"]["snapshots"] == 2, status
 
+
 def errors(mount):
     [reply] = replies_to(mount, b'{"version": 2, "command": {"of": "another form"}}\n')
     assert reply["error"]["code"] == "unsupported-version" and reply["error"]["versions"] == [1], reply
@@ -53,7 +57,12 @@ def errors(mount):
         [reply] = replies_to(mount, line + b"\n")
         assert reply["error"]["code"] == "bad-request", reply
 
-    for line in b'{"version": 1, "Command": "sync"}', b'{"VERSION": 1, "command": "sync"}', b'{"version": 1}', b'{"command": "sync"}':
+    for line in (
+        b'{"version": 1, "Command": "sync"}',
+        b'{"VERSION": 1, "command": "sync"}',
+        b'{"version": 1}',
+        b'{"command": "sync"}',
+    ):
         [reply] = replies_to(mount, line + b"\n")
         assert reply["error"]["code"] == "bad-request" and "mount again" not in reply["error"]["messages"][0], reply
     for command, args, words in [
@@ -94,20 +103,25 @@ def errors(mount):
     last = replies_to(mount, b'{"version": 1, "command": "hold"}\n{"keep_segments": [1]}\n{}\n')[-1]
     assert last["error"]["code"] == "bad-request", last
 
+
 def read_only(mount):
     assert refusal(mount, "compact").code == "read-only"
+
 
 def whole_volume(mount):
     [reply] = replies_to(mount, b'{"version": 1, "command": "describe", "ticket": "guessed"}\n')
     assert reply["error"]["code"] == "ticket-needed" and "status" not in reply, reply
     call(mount, "create-snapshot", {"name": "from-a-container"})
 
+
 def subtree(directory):
     assert call(directory, "describe")[1]["state"] == "serving"
     assert refusal(directory, "list-snapshots").code == "subtree-only"
 
+
 def other_user(mount):
     assert refusal(mount, "describe").code == "wrong-user"
+
 
 def hold_and_exit(mount):
     def start(command, last_type):
@@ -122,5 +136,6 @@ def hold_and_exit(mount):
     assert next(hold)["error"]["code"] == "not-serving"
     last = next(exiting)
     assert last["type"] == "result" and last["status"]["state"] == "finishing", last
+
 
 globals()[sys.argv[1]](sys.argv[2])
