@@ -47,11 +47,13 @@ func withBounceBuffer(use func([]byte) error) (err error) {
 			return err
 		}
 	}
-	err = use(bounce)
-	bounceBuffers.mu.Lock()
-	defer bounceBuffers.mu.Unlock()
-	bounceBuffers.idle = append(bounceBuffers.idle, bounce)
-	return err
+	// A fault in a client's memory ends use with a panic, which hostmem.Guard recovers.
+	defer func() {
+		bounceBuffers.mu.Lock()
+		defer bounceBuffers.mu.Unlock()
+		bounceBuffers.idle = append(bounceBuffers.idle, bounce)
+	}()
+	return use(bounce)
 }
 
 // isCached reports whether the page cache has the page in the middle of a range. The pages at the ends say less, since
@@ -82,13 +84,14 @@ func isResident(page []byte) (bool, error) {
 }
 
 // readDirect reads with O_DIRECT. It fails on a filesystem that has no direct I/O.
-func readDirect(fd int, pieces [][]byte, offset int64, length int) error {
+func readDirect(fd int, pieces [][]byte, offset int64, length int) (err error) {
 	// The file is opened through its descriptor, since its name may belong to another file by now.
 	file, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", fd), os.O_RDONLY|unix.O_DIRECT, 0)
 	if err != nil {
 		return err
 	}
-	err = withBounceBuffer(func(bounce []byte) error {
+	defer func() { err = errors.Join(err, file.Close()) }()
+	return withBounceBuffer(func(bounce []byte) error {
 		var piece []byte
 		for end := offset + int64(length); offset < end; {
 			skip := int(offset % directAlignment)
@@ -108,5 +111,4 @@ func readDirect(fd int, pieces [][]byte, offset int64, length int) error {
 		}
 		return nil
 	})
-	return errors.Join(err, file.Close())
 }

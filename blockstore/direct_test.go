@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/sys/hostmem"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
 
@@ -35,4 +36,19 @@ func TestLongColdReadsBypassThePageCache(t *testing.T) {
 	}
 	require.False(t, isCached(fd, 0, len(data)))
 	require.ErrorIs(t, f.ReadPieces([][]byte{make([]byte, len(data))}, 1), io.EOF)
+}
+
+func TestAFaultInTheReadersMemoryLosesNoBounceBuffer(t *testing.T) {
+	forbidden, err := unix.Mmap(-1, 0, directAlignment, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(t, err)
+	defer hostmem.Unmap(forbidden)
+	require.NoError(t, withBounceBuffer(func([]byte) error { return nil }))
+	idle := len(bounceBuffers.idle)
+	require.ErrorIs(t, hostmem.Guard(func() {
+		_ = withBounceBuffer(func(bounce []byte) error {
+			copy(forbidden, bounce)
+			return nil
+		})
+	}), hostmem.ErrFault)
+	require.Len(t, bounceBuffers.idle, idle)
 }
