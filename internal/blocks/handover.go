@@ -2,8 +2,11 @@ package blocks
 
 import (
 	"context"
+	"errors"
 	"runtime"
 
+	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/sys/hostmem"
 	"github.com/gpufs/gpufs/internal/sys/parallel"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 	"github.com/gpufs/gpufs/internal/transfer"
@@ -38,7 +41,7 @@ func (h *Handover) Add(position int, block Ref) {
 func (h *Handover) Pin() { h.store.pinAll(h.loads) }
 
 // Wait reads the payloads, and sets the entries of those that it could read. It leaves the other entries as they are, and
-// fails only in an outage or if the context ends. After an error the caller must not touch the entries.
+// fails only in an outage, if the memory faults or if the context ends. After an error the caller must not touch the entries.
 func (h *Handover) Wait(ctx context.Context) error {
 	if !h.store.backing.Remote {
 		return h.read(ctx)
@@ -75,10 +78,12 @@ func (h *Handover) read(ctx context.Context) error {
 		}
 		first := runs[run]
 		for i, err := range s.readPayloads(payloads[first:runs[run+1]], nil) {
-			if s.IsOutage(err) {
+			switch {
+			case errors.Is(err, hostmem.ErrFault):
+				return errno.Fault
+			case s.IsOutage(err):
 				return err
-			}
-			if err != nil {
+			case err != nil:
 				*entries[first+i] = transfer.Entry{Kind: transfer.Unavailable}
 			}
 		}

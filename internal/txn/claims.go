@@ -61,11 +61,12 @@ func (c *Claims) PayloadsToFree(ctx context.Context, bytes int64) error {
 	return c.logIfFull(err)
 }
 
-// PayloadsPreallocated is like Payloads, for a write to a file for which fallocate holds the given space. Small writes
-// leave dead blocks, so it cleans before it takes the room of later writes or of the cleaner.
-func (c *Claims) PayloadsPreallocated(ctx context.Context, bytes, held int64) error {
-	err := c.retry(ctx, func() bool { return c.space.ClaimDeferred(bytes, held, blockstore.Optional) })
-	if errors.Is(err, errno.NoSpace) && c.space.ClaimDeferred(bytes, held, blockstore.Promised) {
+// PayloadsPreallocated is like Payloads, for a write to a file for which fallocate holds space. held returns how much that is
+// now, since the file can give it up at any time. Small writes leave dead blocks, so it cleans before it takes the room of
+// later writes or of the cleaner.
+func (c *Claims) PayloadsPreallocated(ctx context.Context, bytes int64, held func() int64) error {
+	err := c.retry(ctx, func() bool { return c.space.ClaimDeferred(bytes, held(), blockstore.Optional) })
+	if errors.Is(err, errno.NoSpace) && c.space.ClaimDeferred(bytes, held(), blockstore.Promised) {
 		return nil
 	}
 	return c.logIfFull(err)

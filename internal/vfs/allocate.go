@@ -189,6 +189,31 @@ func (fs *FS) ReleaseAllocations() {
 // AllocatedBytes returns the size of all the pages that fallocate has preallocated.
 func (fs *FS) AllocatedBytes() int64 { return fs.allocations.pages.Load() * pageSize }
 
+// writeClaim says how a write gets its disk space.
+type writeClaim struct {
+	fs           *FS
+	ino          Ino
+	preallocated bool
+	// records is what the write's change must claim. It is zero if fallocate has claimed that room.
+	records int64
+}
+
+func (fs *FS) claimToWrite(ino Ino, offset, end int64) writeClaim {
+	if fs.allocations.covers(ino, offset, end) {
+		return writeClaim{fs: fs, ino: ino, preallocated: true}
+	}
+	touched := fs.blocksOf(offset, end)
+	return writeClaim{fs: fs, ino: ino, records: (touched.End - touched.First) * txn.BlockRecordClaim}
+}
+
+// payloads claims space in segments.
+func (c writeClaim) payloads(ctx context.Context, bytes int64) error {
+	if !c.preallocated {
+		return c.fs.txn.Claims.Payloads(ctx, bytes)
+	}
+	return c.fs.txn.Claims.PayloadsPreallocated(ctx, bytes, func() int64 { return c.fs.allocations.claimOf(c.ino) })
+}
+
 // countMarked returns how many pages of some ranges are preallocated for a file.
 func (all *allocations) countMarked(ino Ino, ranges ...pageRange) (marked int64) {
 	all.mu.Lock()
@@ -231,11 +256,21 @@ func (all *allocations) mark(ino Ino, holes []pageRange, end, maxPages int64) (a
 	return added
 }
 
-// claimFor returns the whole claim that is preallocated for a file if a write to the range may use it, and otherwise zero.
-func (all *allocations) claimFor(ino Ino, offset, end int64) (bytes int64) {
-	if all.pages.Load() == 0 || all.countMarked(ino, pagesOf(offset, end)) == 0 {
-		return 0
+// covers reports whether a write to a range may use the file's claim. Each piece of the size of an ordinary write must have a
+// preallocated page, so that one such page does not admit a long direct write.
+func (all *allocations) covers(ino Ino, offset, end int64) bool {
+	for offset < end {
+		pieceEnd := offset + min(end-offset, maxWriteBytes)
+		if all.pages.Load() == 0 || all.countMarked(ino, pagesOf(offset, pieceEnd)) == 0 {
+			return false
+		}
+		offset = pieceEnd
 	}
+	return true
+}
+
+// claimOf returns the whole claim that is preallocated for a file.
+func (all *allocations) claimOf(ino Ino) (bytes int64) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if a := all.files[ino]; a != nil {

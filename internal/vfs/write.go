@@ -43,20 +43,13 @@ func (fs *FS) write(ctx context.Context, n *node, data []byte, offset int64) err
 	end := offset + int64(len(data))
 	touched := fs.blocksOf(offset, end)
 	count := touched.End - touched.First
-	claimPayloads, recordClaim := fs.txn.Claims.Payloads, count*txn.BlockRecordClaim
-	if claim := fs.allocations.claimFor(n.ino, offset, end); claim > 0 {
-		claimPayloads = func(ctx context.Context, bytes int64) error {
-			return fs.txn.Claims.PayloadsPreallocated(ctx, bytes, claim)
-		}
-		// fallocate has claimed the room for the records too.
-		recordClaim = 0
-	}
+	claim := fs.claimToWrite(n.ino, offset, end)
 
 	var epoch *txn.Epoch
 	edges := fs.edgesOf(offset, end)
-	err := fs.withPartialBlocks(ctx, n, edges, int(count), claimPayloads, func(p *partialBlocks) error {
+	err := fs.withPartialBlocks(ctx, n, edges, int(count), claim.payloads, func(p *partialBlocks) error {
 		whole := fs.copyWholeBlocks(data, offset, p)
-		err := fs.updateNode(ctx, n, recordClaim, func(c change) error {
+		err := fs.updateNode(ctx, n, claim.records, func(c change) error {
 			epoch = c.epoch
 			return c.write(n, data, offset, whole, edges, p)
 		})

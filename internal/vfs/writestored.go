@@ -24,8 +24,7 @@ import (
 type storedWrite struct {
 	fs    *FS
 	batch *transfer.Batch
-	// preallocated is the claim that fallocate holds for the file, if this write may use it.
-	preallocated int64
+	claim writeClaim
 	// blocks has an element for each entry. Those with a record are pinned.
 	blocks []dirtyBlock
 }
@@ -44,26 +43,19 @@ func (f *File) WriteStored(ctx context.Context, batch *transfer.Batch) error {
 	if err != nil {
 		return err
 	}
-	w := &storedWrite{
-		fs: fs, batch: batch, preallocated: fs.allocations.claimFor(n.ino, offset, end), blocks: make([]dirtyBlock, len(batch.Entries)),
-	}
+	w := &storedWrite{fs: fs, batch: batch, claim: fs.claimToWrite(n.ino, offset, end), blocks: make([]dirtyBlock, len(batch.Entries))}
 	if err := w.appendUnlessCancelled(ctx); err != nil {
 		return err
 	}
 
-	recordClaim := int64(len(w.blocks)) * txn.BlockRecordClaim
-	if w.preallocated > 0 {
-		// fallocate has claimed the room for the records too.
-		recordClaim = 0
-	}
 	var epoch *txn.Epoch
 	places := w.places()
-	err = fs.updateNode(ctx, n, recordClaim, func(c change) error {
+	err = fs.updateNode(ctx, n, w.claim.records, func(c change) error {
 		epoch = c.epoch
 		return c.installStored(n, w, places)
 	})
 	if err != nil {
-		fs.blocks.Unpin(places)
+		w.discard(ctx)
 		return err
 	}
 	f.wrote.Store(true)
@@ -128,6 +120,21 @@ func (w *storedWrite) places() []blockstore.Place {
 	return places
 }
 
+// discard turns the payloads that have been appended into dead space. Only a commit flushes their segments and wakes the
+// cleaner, so it asks for one. Otherwise an idle volume would keep that space, and could refuse all changes for lack of it.
+func (w *storedWrite) discard(ctx context.Context) {
+	places := w.places()
+	if len(places) == 0 {
+		return
+	}
+	w.fs.blocks.Unpin(places)
+	// This fails only if the volume takes no more changes, and the next mount then cleans.
+	_ = w.fs.update(ctx, 0, func(c change) error {
+		c.epoch.AddWeight(txn.BlockWeight)
+		return nil
+	})
+}
+
 // appendUnlessCancelled is like appendAll. A remote store can stall, so it is written in the background, and the caller can
 // stop waiting.
 func (w *storedWrite) appendUnlessCancelled(ctx context.Context) error {
@@ -148,7 +155,7 @@ func (w *storedWrite) appendUnlessCancelled(ctx context.Context) error {
 	w.fs.storedWrites.Go(func() {
 		<-done
 		if err == nil {
-			w.fs.blocks.Unpin(w.places())
+			w.discard(ctx)
 		}
 	})
 	return cancelled
@@ -159,7 +166,7 @@ func (w *storedWrite) appendAll(ctx context.Context) error {
 	runs := w.cutIntoRuns()
 	err := parallel.Wait(len(runs), cap(w.fs.writeback.loans.turns), func(i int) error { return w.appendRun(ctx, runs[i]) })
 	if err != nil {
-		w.fs.blocks.Unpin(w.places())
+		w.discard(ctx)
 	}
 	return err
 }
@@ -188,13 +195,7 @@ func (w *storedWrite) appendRun(ctx context.Context, positions []int) error {
 	for _, i := range positions {
 		bytes += int64(w.batch.Entries[i].StoredSize)
 	}
-	claim := w.fs.txn.Claims.Payloads
-	if w.preallocated > 0 {
-		claim = func(ctx context.Context, bytes int64) error {
-			return w.fs.txn.Claims.PayloadsPreallocated(ctx, bytes, w.preallocated)
-		}
-	}
-	return w.fs.writeback.lendBuffers(ctx, len(positions), bytes, claim, func(buffers [][]byte) error {
+	return w.fs.writeback.lendBuffers(ctx, len(positions), bytes, w.claim.payloads, func(buffers [][]byte) error {
 		payloads, err := w.copyAndCheck(positions, buffers)
 		if err != nil {
 			return err
