@@ -67,5 +67,7 @@ Result cuMemcpyAsync(void* to, const void* from, size_t size, u64) {
 
 Result cuMemHostRegister_v2(void*, size_t, u32) { return needs_context(); }
 Result cuStreamCreate(u64*, u32) { return needs_context(); }
-Result cuStreamSynchronize(u64) { return needs_context(); }
+Result cuEventCreate(u64*, u32) { return needs_context(); }
+Result cuEventRecord(u64, u64) { return needs_context(); }
+Result cuEventSynchronize(u64) { return needs_context(); }
 }

@@ -5,10 +5,8 @@
 """
 
 import importlib
-import types
 import typing
 
-from gpufs._buffers import read_into, write
 from gpufs._errors import DamagedError, FormatError
 from gpufs._report import Transfer, last_transfer
 
@@ -16,7 +14,9 @@ if typing.TYPE_CHECKING:
     from gpufs import dcp as dcp
     from gpufs import lightning as lightning
     from gpufs import torch as torch
+    from gpufs._buffers import read_into, write
 
+__version__ = "0.1.0"
 __all__ = ["DamagedError", "FormatError", "Transfer", "last_transfer", "patch", "read_into", "write"]
 
 
@@ -32,7 +32,10 @@ def patch() -> None:
     importlib.import_module("gpufs._patching").apply()
 
 
-def __getattr__(name: str) -> types.ModuleType:
-    if name not in ("torch", "dcp", "lightning"):
-        raise AttributeError(f"module 'gpufs' has no attribute {name!r}")
-    return importlib.import_module(f"gpufs.{name}")
+def __getattr__(name: str) -> object:
+    # Even NumPy is imported late, so that `python -m gpufs` imports nothing before the program has set its environment.
+    if name in ("read_into", "write"):
+        return getattr(importlib.import_module("gpufs._buffers"), name)
+    if name in ("torch", "dcp", "lightning"):
+        return importlib.import_module(f"gpufs.{name}")
+    raise AttributeError(f"module 'gpufs' has no attribute {name!r}")

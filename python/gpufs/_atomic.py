@@ -1,18 +1,42 @@
 """Replaces a file in one step, so that a kill, a power cut or a full disk leaves the old file as it was."""
 
+import concurrent.futures
 import contextlib
 import errno
 import os
 import secrets
 import stat
+import weakref
 from collections.abc import Iterator
 
+from gpufs._report import Transfer
+
 _ACL = "system.posix_acl_access"
+
+# The latest background save of each real path that is still running. Calls on one path take effect in their order.
+unfinished: dict[str, concurrent.futures.Future[Transfer]] = {}
+_new_files = weakref.WeakSet["NewFile"]()
+
+
+def _forget_the_parents_saves() -> None:
+    # A worker of a data loader would otherwise keep the file's space in use, and the mount busy.
+    unfinished.clear()
+    for file in list(_new_files):
+        file._is_named = False
+        file._discard()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_saves)
+
+
+def wait_for_saves(path: str) -> None:
+    if unfinished and (earlier := unfinished.get(os.path.realpath(path))):
+        concurrent.futures.wait([earlier])
 
 
 def is_replaceable(path: str | os.PathLike[str]) -> bool:
     """Returns false for a path such as /dev/null or a named pipe, which must be written in place."""
-    return os.path.isfile(path) or not os.path.exists(path)
+    return os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)
 
 
 def sync_directory(path: str | os.PathLike[str]) -> None:
@@ -26,7 +50,8 @@ def sync_directory(path: str | os.PathLike[str]) -> None:
 class NewFile:
     """A file that takes the place of `path` at `publish`. Until then it has no name, if the filesystem allows that.
 
-    A symbolic link is followed. The new file gets the old one's permissions, and its owner and group where that is allowed.
+    A symbolic link is followed. The new file gets the old one's permissions and attributes, and its owner and group
+    where that is allowed.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -35,6 +60,7 @@ class NewFile:
         self._temporary = os.path.join(os.path.dirname(self.path), f".gpufs-{secrets.token_hex(8)}.tmp")
         self._is_named = False
         self.descriptor = -1
+        _new_files.add(self)
         with self.discarded_on_error():
             self._create()
 
@@ -62,12 +88,12 @@ class NewFile:
         for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.fchown(self.descriptor, user, group)
-        # Some filesystems have no permissions of their own, and most files have no ACL or compression setting.
+        # Some filesystems have no permissions of their own, and most files have no ACL or other attribute.
         with contextlib.suppress(OSError):
             os.removexattr(self.descriptor, _ACL)
         with contextlib.suppress(OSError):
             for name in os.listxattr(self.path):
-                if name == _ACL or name.startswith("user.gpufs."):
+                if name == _ACL or name.startswith("user."):
                     os.setxattr(self.descriptor, name, os.getxattr(self.path, name))
         mode = stat.S_IMODE(old.st_mode) & 0o777
         if os.fstat(self.descriptor).st_gid != old.st_gid:

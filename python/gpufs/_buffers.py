@@ -69,7 +69,7 @@ class _Driver:
 
     def wait(self, gpu: int) -> None:
         with _cuda.gpu_at(gpu):
-            _cuda.Stream(_cuda.LEGACY_STREAM).wait()
+            _cuda.gpu_at(gpu).legacy_stream.record().wait()
 
 
 def _check_usable(*, contiguous: bool, read_only: bool, to_fill: bool) -> None:
@@ -80,6 +80,8 @@ def _check_usable(*, contiguous: bool, read_only: bool, to_fill: bool) -> None:
 
 
 def _export(array: DLPackArray, *, to_fill: bool) -> tuple[Memory, int | None]:
+    if getattr(array, "is_neg", bool)():
+        raise ValueError("the tensor is a negated view, which DLPack cannot express; call its resolve_neg()")
     device_type, device_id = array.__dlpack_device__()
     if device_type not in (_CPU, _CUDA_HOST, _CUDA, _CUDA_MANAGED):
         raise ValueError(f"the buffer is on a device of DLPack type {int(device_type)}; copy it to the host first")
@@ -108,6 +110,8 @@ def _export(array: DLPackArray, *, to_fill: bool) -> tuple[Memory, int | None]:
 def _extent(buffer: Buffer, offset: int, *, to_fill: bool) -> Extent:
     if isinstance(buffer, DLPackArray) and not isinstance(buffer, np.ndarray):
         return _extents.extent_of("buffer", offset, *_export(buffer, to_fill=to_fill))
+    if isinstance(buffer, str | list):
+        raise TypeError(f"the buffer must be an array or bytes, not a {type(buffer).__name__}")
     # NumPy does not export some of its types through DLPack, such as bfloat16.
     array = buffer if isinstance(buffer, np.ndarray) else np.asarray(memoryview(buffer))
     if array.dtype.hasobject:

@@ -50,7 +50,7 @@ def _on_host(extent: Extent) -> int:
         with _lanes.slot(gpu) as slot:
             with gpu.stream() as stream:
                 stream.copy(slot.payloads_address, memory.address, memory.length)
-            crc = zlib.crc32(slot.payloads[: memory.length].data, crc)
+            crc = zlib.crc32(slot.payloads[: memory.length], crc)
     return crc
 
 

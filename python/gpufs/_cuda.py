@@ -18,6 +18,7 @@ LEGACY_STREAM = 1
 _MULTIPROCESSORS, _MAX_SHARED_MEMORY = 16, 97  # attributes of a device
 _MAX_DYNAMIC_SHARED_BYTES = 8  # an attribute of a function
 _NON_BLOCKING = _PORTABLE = 1
+_SLEEPING_AND_UNTIMED = 3  # the flags of an event whose waiters leave their cores to the daemon
 
 _Handle = c_uint64
 _SIGNATURES: dict[str, list[type]] = {
@@ -38,10 +39,12 @@ _SIGNATURES: dict[str, list[type]] = {
     "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
     "cuMemcpyAsync": [_Handle, _Handle, c_size_t, _Handle],
     "cuStreamCreate": [POINTER(_Handle), c_uint],
-    "cuStreamSynchronize": [_Handle],
+    "cuEventCreate": [POINTER(_Handle), c_uint],
+    "cuEventRecord": [_Handle, _Handle],
+    "cuEventSynchronize": [_Handle],
 }
 # These only queue work. They keep Python's global lock, since passing it among the lanes takes longer than they do.
-_BRIEF = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel", "cuMemcpyAsync")
+_BRIEF = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel", "cuMemcpyAsync", "cuEventRecord")
 
 
 class CudaError(RuntimeError):
@@ -80,11 +83,23 @@ def _ask_number(name: str, *arguments: object) -> int:
     return number.value
 
 
+class Event:
+    """A point in a stream, to be waited for once."""
+
+    def __init__(self, handle: int, idle: list[int]) -> None:
+        self._handle, self._idle = handle, idle
+
+    def wait(self) -> None:
+        _call("cuEventSynchronize", self._handle)
+        self._idle.append(self._handle)
+
+
 class Stream:
     """A CUDA stream, for one thread at a time. Its GPU must be current."""
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
+        self._idle_events: list[int] = []
         self._arguments = (c_uint64 * 6)()
         first = ctypes.addressof(self._arguments)
         self._argument_addresses = (c_void_p * 6)(*range(first, first + 48, 8))
@@ -98,8 +113,14 @@ class Stream:
         shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
         _call("cuLaunchKernel", function, *shape, self._handle, self._argument_addresses, None)
 
-    def wait(self) -> None:
-        _call("cuStreamSynchronize", self._handle)
+    def record(self) -> Event:
+        """Returns an event that happens once the work that is queued now is complete."""
+        try:
+            event = self._idle_events.pop()
+        except IndexError:
+            event = _new_handle("cuEventCreate", _SLEEPING_AND_UNTIMED)
+        _call("cuEventRecord", event, self._handle)
+        return Event(event, self._idle_events)
 
 
 class Gpu:
@@ -113,6 +134,7 @@ class Gpu:
         self.max_shared_bytes = _ask_number("cuDeviceGetAttribute", _MAX_SHARED_MEMORY, device)
         self._context = _new_handle("cuDevicePrimaryCtxRetain", device)
         self._idle_streams: list[Stream] = []
+        self.legacy_stream = Stream(LEGACY_STREAM)
 
     def __enter__(self) -> None:
         _call("cuCtxPushCurrent_v2", self._context)
@@ -131,7 +153,7 @@ class Gpu:
             try:
                 yield stream
             finally:
-                stream.wait()
+                stream.record().wait()
                 self._idle_streams.append(stream)
 
     def load(self, ptx: bytes, name: str) -> int:

@@ -70,13 +70,12 @@ def constant(offset: int, data: bytes | bytearray | memoryview) -> Extent:
     return extent_of("header", offset, memory_of(np.frombuffer(data, np.uint8)), None)
 
 
-def busiest_gpu(extents: Iterable[Extent]) -> int | None:
-    """Returns the GPU that has most of the bytes, or None if all are on the host."""
+def bytes_on_each_gpu(extents: Iterable[Extent]) -> collections.Counter[int]:
     sizes = collections.Counter[int]()
     for extent in extents:
         if extent.gpu is not None and extent.length:
             sizes[extent.gpu] += extent.length
-    return max(sizes, key=sizes.__getitem__, default=None)
+    return sizes
 
 
 @dataclasses.dataclass

@@ -77,9 +77,11 @@ def _write_frame(state: object, protocol: int, sink: _Sink) -> dict[str, torch.U
             cleanup.enter_context(torch.serialization.skip_data())
 
     with cleanup:
+        # Classes are freed only by the cycle collector, and this one must not keep the tensors until then.
+        cleanup.callback(storages.clear)
         module = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
         torch.serialization.save(state, sink, module, protocol)  # type: ignore[arg-type]
-    return storages
+        return dict(storages)
 
 
 class Frame:

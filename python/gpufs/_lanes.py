@@ -7,6 +7,7 @@ for it. Nothing is created before its first use, and a forked child starts afres
 import collections
 import concurrent.futures
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -14,12 +15,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-import numpy as np
-
 from gpufs import _kernels, _protocol
 from gpufs._cuda import CudaError, Gpu
 
-LANES = 8
+LANES = 12
 # This is enough blocks to fill a large GPU. The daemon spreads each chunk over several cores.
 CHUNK_BYTES = 32 << 20
 
@@ -36,12 +35,11 @@ class Slot:
         self.descriptor = self._file.fileno()
         os.posix_fallocate(self.descriptor, 0, size)
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        memory = np.frombuffer(mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8)
-        self.entries = memory[: _protocol.MAX_BLOCKS * _protocol.ENTRY.itemsize].view(_protocol.ENTRY)
-        self.payloads = memory[_protocol.PAYLOADS_AT : jobs_at]
-        self.jobs = memory[jobs_at:].view(_kernels.JOB)
-        self.payloads_address: int = self.payloads.ctypes.data
-        self.jobs_address: int = self.jobs.ctypes.data
+        mapping = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        memory, address = memoryview(mapping), ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        self.entries = memory[: _protocol.MAX_BLOCKS * _protocol.ENTRY.itemsize]
+        self.payloads, self.payloads_address = memory[_protocol.PAYLOADS_AT : jobs_at], address + _protocol.PAYLOADS_AT
+        self.jobs, self.jobs_address = memory[jobs_at:], address + jobs_at
         self._unpinned_bytes = size - _protocol.PAYLOADS_AT
 
     def pin(self, gpu: Gpu) -> None:

@@ -1,36 +1,41 @@
 """Reads ranges of a file into memory: directly where that is possible, and otherwise the ordinary way."""
 
+import contextlib
 import errno
 import functools
-import io
 import os
 import stat
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
-from gpufs import _cuda, _extents, _lanes, _protocol
+from gpufs import _atomic, _cuda, _extents, _lanes, _protocol
 from gpufs._cuda import CudaError, Gpu
 from gpufs._errors import DamagedError
 from gpufs._extents import Chunk, Extent, Framework
 from gpufs._report import Tally
-from gpufs._workspace import Workspaces, missing_blocks
+from gpufs._workspace import Workspaces, missing_runs
 
 
 class InputFile:
-    """A regular file that is open for loading. It is safe for concurrent use."""
+    """A regular file that is open for loading. It is safe for concurrent use, and closes itself when it is dropped."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fsdecode(path)
+        _atomic.wait_for_saves(self.name)
         # Without the flag, opening a named pipe would wait for a writer.
-        self._file = io.FileIO(self.name, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
-        status = os.fstat(self._file.fileno())
+        self._descriptor = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False
+        status = os.fstat(self._descriptor)
         self.size = status.st_size
         if not stat.S_ISREG(status.st_mode):
-            self._file.close()
-            raise OSError(errno.ESPIPE, "only a regular file can be loaded", self.name)
+            self.close()
+            code = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.ESPIPE
+            raise OSError(code, "only a regular file can be loaded", self.name)
         # Reading ahead of a header would make the daemon decode megabytes that nobody uses.
-        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
     def __enter__(self) -> "InputFile":
         return self
@@ -39,7 +44,8 @@ class InputFile:
         self.close()
 
     def close(self) -> None:
-        self._file.close()
+        self._descriptor = -1
+        self._close()
 
     def read(self, offset: int, length: int, name: str = "header") -> bytes:
         """Returns a range of the file, or as much of it as exists. The name is for an error's message."""
@@ -56,27 +62,28 @@ class InputFile:
                 _lanes.run(functools.partial(self._load_to_host, tally), chunks)
                 continue
             gpu = _cuda.gpu_at(index)
-            try:
-                workspaces = Workspaces(gpu, framework, self._description, chunks, encoding=False)
-                work = functools.partial(self._load_directly, gpu, workspaces, tally)
-            except (_protocol.UnavailableError, CudaError) as reason:
-                tally.explain(str(reason))
-                work = functools.partial(self._load_through_host, gpu, tally)
-            framework.wait(index)
-            _lanes.run(work, chunks)
+            with contextlib.ExitStack() as cleanup:
+                try:
+                    workspaces = Workspaces(gpu, framework, self._description, chunks, cleanup, encoding=False)
+                    work = functools.partial(self._load_directly, gpu, workspaces, tally)
+                except (_protocol.UnavailableError, CudaError) as reason:
+                    tally.explain(str(reason))
+                    work = functools.partial(self._load_through_host, gpu, tally)
+                framework.wait(index)
+                _lanes.run(work, chunks)
 
     @functools.cached_property
     def _description(self) -> _protocol.Reply:
         with _lanes.slot() as slot:
-            return _protocol.describe(self._file.fileno(), slot.descriptor)
+            return _protocol.describe(self._descriptor, slot.descriptor)
 
     def _load_directly(self, gpu: Gpu, workspaces: Workspaces, tally: Tally, chunk: Chunk) -> None:
-        block_size = workspaces.file.block_size
+        block_size = workspaces.block_size
         count = _extents.round_up(chunk.length, block_size) // block_size
         with _lanes.slot(gpu) as slot:
             try:
                 reply = _protocol.request(
-                    self._file.fileno(), _protocol.READ, slot.descriptor, chunk.start // block_size, count
+                    self._descriptor, _protocol.READ, slot.descriptor, chunk.start // block_size, count
                 )
             except OSError as error:
                 raise self._explained(error, chunk.extents[0].name) from error
@@ -88,12 +95,10 @@ class InputFile:
                 for extent in chunk.extents:
                     for at, memory in chunk.pieces(extent):
                         workspace.stream.copy(memory.address, workspace.plain + at, memory.length)
-            missing = missing_blocks(slot, count)
-            if len(missing):
-                # The daemon decides whether these blocks are damaged. It reads them again, past any cache.
-                for run in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
-                    start, stop = chunk.start + int(run[0]) * block_size, chunk.start + (int(run[-1]) + 1) * block_size
-                    size += self._copy_through(gpu, slot, chunk.within(start, stop))
+            # The daemon decides whether these blocks are damaged. It reads them again, past any cache.
+            for run in missing_runs(slot, count):
+                part = chunk.within(chunk.start + run.start * block_size, chunk.start + run.stop * block_size)
+                size += self._copy_through(gpu, slot, part)
         tally.add(chunk.used_bytes, size, direct=True)
 
     def _load_through_host(self, gpu: Gpu, tally: Tally, chunk: Chunk) -> None:
@@ -119,7 +124,7 @@ class InputFile:
         rest = _extents.host_view(address, length)
         while rest:
             try:
-                done = os.preadv(self._file.fileno(), [rest], offset)
+                done = os.preadv(self._descriptor, [rest], offset)
             except OSError as error:
                 raise self._explained(error, name) from error
             if not done:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpufs._mounts import is_gpufs
+
 VERSION = 1
 MEMORY_NAME = "gpufs-transfer"
 MAX_BLOCKS = 8192
@@ -23,6 +25,7 @@ _IOCTL = 0xC040B947
 _REQUEST = struct.Struct("<IIiIQ40x")
 _REPLY = struct.Struct("<24xQIIBBB21x")
 
+_ELSEWHERE = "the file is not on a gpufs mount"
 _REFUSALS = {
     errno.EPROTONOSUPPORT: f"the mount's daemon does not speak version {VERSION} of the transfer protocol; upgrade both",
     errno.EREMOTE: "the mount's daemon cannot reach this process's memory: it must run as root or as the same user, "
@@ -54,8 +57,11 @@ def describe(descriptor: int, memory: int) -> Reply:
     try:
         reply = request(descriptor, DESCRIBE, memory)
     except OSError as error:
-        elsewhere = f"the file is not on a gpufs mount, or the mount's daemon is too old ({error.strerror})"
-        raise UnavailableError(_REFUSALS.get(error.errno or 0, elsewhere)) from error
+        if error.errno in _REFUSALS:
+            raise UnavailableError(_REFUSALS[error.errno]) from error
+        if not is_gpufs(descriptor):
+            raise UnavailableError(_ELSEWHERE) from error
+        raise UnavailableError(f"the mount's daemon refuses direct transfers ({error.strerror}); upgrade gpufs") from error
     if not reply.block_size:
-        raise UnavailableError("the file is not on a gpufs mount")
+        raise UnavailableError(_ELSEWHERE)
     return reply

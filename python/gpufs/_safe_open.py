@@ -9,13 +9,14 @@ import torch
 from gpufs import _safetensors
 from gpufs._loading import InputFile
 from gpufs._report import reporting
+from gpufs._safetensors import Entry
 from gpufs._tensors import TensorLoads
 
 Device = str | int | torch.device
 _IndexItem = int | slice | EllipsisType | Sequence[int] | torch.Tensor | None
 Index = _IndexItem | tuple[_IndexItem, ...]
 
-TORCH_NAMES = ("pt", "torch", "pytorch")
+_TORCH_NAMES = ("pt", "torch", "pytorch")
 
 
 class safe_open:  # noqa: N801
@@ -37,10 +38,11 @@ class safe_open:  # noqa: N801
         *,
         backend: str = "mmap",
     ) -> None:
-        if framework.lower() not in TORCH_NAMES:
+        if framework.lower() not in _TORCH_NAMES:
             raise ValueError(f"the framework must be 'pt', not {framework!r}; gpufs.read_into serves other libraries")
         self._device = resolved("cpu" if device is None else device)
-        self._file = InputFile(filename)
+        self._gave_slices = False
+        self._file: InputFile | None = InputFile(filename)
         try:
             self._header = _safetensors.read_header(self._file)
         except BaseException:
@@ -51,7 +53,10 @@ class safe_open:  # noqa: N801
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        # Slices stay usable. If there are any, the file is closed when the last of them is gone.
+        if self._file is not None and not self._gave_slices:
+            self._file.close()
+        self._file = None
 
     def keys(self) -> list[str]:
         """Returns the names of the tensors, sorted."""
@@ -67,34 +72,34 @@ class safe_open:  # noqa: N801
 
     def get_tensor(self, name: str) -> torch.Tensor:
         """Loads one tensor."""
-        return self.get_slice(name)[...]
+        return self._slice(name)[...]
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
         """Loads all tensors, which is faster than one by one."""
-        return self._load({name: entry.layout() for name, entry in self._header.entries.items()}, self._device)
+        wanted = {name: (entry, entry.layout()) for name, entry in self._header.entries.items()}
+        return _load(self._open_file(), wanted, self._device)
 
     def get_slice(self, name: str) -> "Slice":
         """Returns an object that loads a part of a tensor when it is indexed."""
-        if name not in self._header.entries:
-            raise KeyError(f"{self._file.name!r} has no tensor {name!r}")
-        return Slice(self, name)
+        self._gave_slices = True
+        return self._slice(name)
 
-    def _load(self, layouts: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
-        with reporting() as tally:
-            loads = TensorLoads(self._file, tally)
-            tensors = {name: torch.empty(like.shape, dtype=like.dtype, device=device) for name, like in layouts.items()}
-            if device.type != "meta":
-                for name, layout in layouts.items():
-                    loads.add(name, self._header.entries[name].offset, layout, tensors[name])
-            loads.finish()
-        return tensors
+    def _slice(self, name: str) -> "Slice":
+        if name not in self._header.entries:
+            raise KeyError(f"{self._open_file().name!r} has no tensor {name!r}")
+        return Slice(self._open_file(), name, self._header.entries[name], self._device)
+
+    def _open_file(self) -> InputFile:
+        if self._file is None:
+            raise ValueError("the safetensors file is closed")
+        return self._file
 
 
 class Slice:
     """A tensor that is still in its file."""
 
-    def __init__(self, file: safe_open, name: str) -> None:
-        self._file, self._name, self._entry = file, name, file._header.entries[name]
+    def __init__(self, file: InputFile, name: str, entry: Entry, device: torch.device) -> None:
+        self._file, self._name, self._entry, self._device = file, name, entry, device
 
     def get_shape(self) -> list[int]:
         return list(self._entry.shape)
@@ -106,10 +111,22 @@ class Slice:
         items = index if isinstance(index, tuple) else (index,)
         if not all(item is None or type(item) in (int, slice, EllipsisType) for item in items):
             return self[...][index]
-        return self._file._load({self._name: self._entry.layout()[index]}, self._file._device)[self._name]
+        return _load(self._file, {self._name: (self._entry, self._entry.layout()[index])}, self._device)[self._name]
 
     def _whole_on(self, device: Device) -> torch.Tensor:
-        return self._file._load({self._name: self._entry.layout()}, resolved(device))[self._name]
+        return Slice(self._file, self._name, self._entry, resolved(device))[...]
+
+
+def _load(file: InputFile, wanted: dict[str, tuple[Entry, torch.Tensor]], device: torch.device) -> dict[str, torch.Tensor]:
+    """Loads the part of each entry that a view of its layout selects."""
+    with reporting() as tally:
+        loads = TensorLoads(file, tally)
+        tensors = {name: torch.empty(view.shape, dtype=view.dtype, device=device) for name, (_, view) in wanted.items()}
+        if device.type != "meta":
+            for name, (entry, view) in wanted.items():
+                loads.add(name, entry.offset, view, tensors[name])
+        loads.finish()
+    return tensors
 
 
 def resolved(device: Device) -> torch.device:

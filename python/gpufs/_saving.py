@@ -5,21 +5,22 @@ keeps all staged chunks in host memory in between.
 """
 
 import concurrent.futures
+import contextlib
 import ctypes
 import logging
 import mmap
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from gpufs import _cuda, _extents, _lanes, _protocol
+from gpufs import _atomic, _cuda, _extents, _lanes, _protocol
 from gpufs._atomic import NewFile
-from gpufs._cuda import CudaError, Stream
-from gpufs._extents import Chunk, Extent, Framework, Memory
+from gpufs._cuda import CudaError
+from gpufs._extents import Chunk, Extent, Framework
 from gpufs._lanes import Slot
 from gpufs._report import Tally, Transfer
 from gpufs._workspace import Workspaces
@@ -41,74 +42,74 @@ class _Staged(NamedTuple):
 
 
 class _Stager:
-    """Brings the chunks of one file into slots."""
+    """Brings the chunks of one file into slots, until `cleanup` is closed. Each chunk uses the GPU that has most of it."""
 
-    def __init__(self, file: NewFile, extents: Sequence[Extent], framework: Framework, tally: Tally) -> None:
+    def __init__(
+        self, file: NewFile, extents: Sequence[Extent], framework: Framework, tally: Tally, cleanup: contextlib.ExitStack
+    ) -> None:
         self.chunks = _extents.cut(extents)
         self.size = self.chunks[-1].stop if self.chunks else 0
         self.block_size = 0
         self._name, self._tally = file.name, tally
-        self._workspaces: Workspaces | None = None
+        self._workspaces: dict[int, Workspaces] = {}
         os.ftruncate(file.descriptor, self.size)
-        index = _extents.busiest_gpu(extents)
-        self.gpu = None if index is None else _cuda.gpu_at(index)
-        if self.gpu is not None:
-            try:
+        sizes = _extents.bytes_on_each_gpu(extents)
+        # Chunks that are all on the host go through a GPU too, if any is in use.
+        self._usual_gpu = max(sizes, key=sizes.__getitem__, default=None)
+        try:
+            for index in sizes:
                 with _lanes.slot() as slot:
                     description = _protocol.describe(file.descriptor, slot.descriptor)
-                self._workspaces = Workspaces(self.gpu, framework, description, self.chunks, encoding=True)
                 self.block_size = description.block_size
-            except (_protocol.UnavailableError, CudaError) as reason:
-                tally.explain(str(reason))
-        for used in {extent.gpu for extent in extents if extent.gpu is not None}:
-            framework.wait(used)
+                gpu = _cuda.gpu_at(index)
+                self._workspaces[index] = Workspaces(gpu, framework, description, self.chunks, cleanup, encoding=True)
+        except (_protocol.UnavailableError, CudaError) as reason:
+            tally.explain(str(reason))
+        for index in sizes:
+            framework.wait(index)
 
-    def stage(self, chunk: Chunk, slot: Slot) -> _Staged:
-        if self._workspaces is not None:
-            size = self._compress(self._workspaces, chunk, slot)
-            if size is not None:
-                self._tally.add(chunk.length, size, direct=True)
-                return _Staged(chunk.start, size, _extents.round_up(chunk.length, self.block_size) // self.block_size)
+    @contextlib.contextmanager
+    def staged(self, chunk: Chunk) -> Iterator[tuple[_Staged, Slot]]:
+        sizes = _extents.bytes_on_each_gpu(chunk.extents)
+        index = max(sizes, key=sizes.__getitem__, default=self._usual_gpu)
+        with _lanes.slot(None if index is None else _cuda.gpu_at(index)) as slot:
+            staged = self._compress(index, chunk, slot) if index is not None and index in self._workspaces else None
+            if staged is None:
+                _copy_to_slot(chunk, chunk.extents, slot)
+                staged = _Staged(chunk.start, chunk.length, 0)
+            self._tally.add(chunk.length, staged.size, direct=staged.blocks > 0)
+            yield staged, slot
+
+    def _compress(self, gpu: int, chunk: Chunk, slot: Slot) -> _Staged | None:
+        # What is on another GPU goes through the host, since GPUs cannot always reach each other's memory.
+        elsewhere = _copy_to_slot(chunk, [extent for extent in chunk.extents if extent.gpu != gpu], slot)
+        with self._workspaces[gpu].take() as workspace:
+            for at, length in elsewhere:
+                workspace.stream.copy(workspace.plain + at, slot.payloads_address + at, length)
+            pieces = [piece for extent in chunk.extents if extent.gpu == gpu for piece in chunk.pieces(extent)]
+            for at, memory in pieces:
+                workspace.stream.copy(workspace.plain + at, memory.address, memory.length)
+            size = workspace.encode(slot, chunk.length)
+        if size is None:
             reason = "the GPU compressed some data wrongly; check it for hardware faults"
             _log.warning("%s. That part of %r is saved the ordinary way.", reason, self._name)
             self._tally.explain(reason)
-        _copy_host_parts(chunk, slot)
-        if self.gpu is not None:
-            with self.gpu.stream() as stream:
-                sources = _copy_gpu_parts(chunk, stream, slot.payloads_address)
-            del sources
-        self._tally.add(chunk.length, chunk.length, direct=False)
-        return _Staged(chunk.start, chunk.length, 0)
-
-    @staticmethod
-    def _compress(workspaces: Workspaces, chunk: Chunk, slot: Slot) -> int | None:
-        from_host = _copy_host_parts(chunk, slot)
-        with workspaces.take() as workspace:
-            for at, length in from_host:
-                workspace.stream.copy(workspace.plain + at, slot.payloads_address + at, length)
-            sources = _copy_gpu_parts(chunk, workspace.stream, workspace.plain)
-            size = workspace.encode(slot, chunk.length)
-            del sources
-        return size
+            return None
+        return _Staged(chunk.start, size, _extents.round_up(chunk.length, self.block_size) // self.block_size)
 
 
-def _copy_host_parts(chunk: Chunk, slot: Slot) -> list[tuple[int, int]]:
-    """Copies the bytes that are on the host to their places in the slot, and returns those places and their lengths."""
+def _copy_to_slot(chunk: Chunk, extents: Sequence[Extent], slot: Slot) -> list[tuple[int, int]]:
+    """Copies the chunk's part of some extents to their places in the slot, and returns those places and their lengths."""
     places = []
-    for extent in chunk.extents:
-        if extent.gpu is None:
-            for at, memory in chunk.pieces(extent):
+    for extent in extents:
+        for at, memory in chunk.pieces(extent):
+            if extent.gpu is None:
                 ctypes.memmove(slot.payloads_address + at, memory.address, memory.length)
-                places.append((at, memory.length))
+            else:
+                with _cuda.gpu_at(extent.gpu).stream() as stream:
+                    stream.copy(slot.payloads_address + at, memory.address, memory.length)
+            places.append((at, memory.length))
     return places
-
-
-def _copy_gpu_parts(chunk: Chunk, stream: Stream, address: int) -> list[Memory]:
-    """Queues copies of the bytes that are on GPUs. The caller must keep the result until the copies have ended."""
-    pieces = [piece for extent in chunk.extents if extent.gpu is not None for piece in chunk.pieces(extent)]
-    for at, memory in pieces:
-        stream.copy(address + at, memory.address, memory.length)
-    return [memory for _, memory in pieces]
 
 
 def _deliver(file: NewFile, block_size: int, staged: _Staged, slot: Slot) -> None:
@@ -117,30 +118,24 @@ def _deliver(file: NewFile, block_size: int, staged: _Staged, slot: Slot) -> Non
         return
     done = 0
     while done < staged.size:
-        done += os.pwrite(file.descriptor, slot.payloads[done : staged.size].data, staged.start + done)
-
-
-# The latest asynchronous save of each path that is still running. Saves of one path take effect in the order of their calls.
-_unfinished: dict[str, concurrent.futures.Future[Transfer]] = {}
-os.register_at_fork(after_in_child=_unfinished.clear)
+        done += os.pwrite(file.descriptor, slot.payloads[done : staged.size], staged.start + done)
 
 
 def publish_in_order(file: NewFile) -> None:
     with file.discarded_on_error():
-        if earlier := _unfinished.get(file.path):
-            concurrent.futures.wait([earlier])
+        _atomic.wait_for_saves(file.path)
     file.publish()
 
 
 def save(path: str | os.PathLike[str], extents: Sequence[Extent], framework: Framework, tally: Tally) -> None:
     """Replaces a file, atomically and durably. The extents must cover the new file without gaps."""
     file = NewFile(path)
-    with file.discarded_on_error():
-        stager = _Stager(file, extents, framework, tally)
+    with file.discarded_on_error(), contextlib.ExitStack() as cleanup:
+        stager = _Stager(file, extents, framework, tally, cleanup)
 
         def write(chunk: Chunk) -> None:
-            with _lanes.slot(stager.gpu) as slot:
-                _deliver(file, stager.block_size, stager.stage(chunk, slot), slot)
+            with stager.staged(chunk) as (staged, slot):
+                _deliver(file, stager.block_size, staged, slot)
 
         _lanes.run(write, stager.chunks)
     publish_in_order(file)
@@ -159,15 +154,14 @@ class _Backlog:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._free = np.frombuffer(mapping, np.uint8)
         self._lock = threading.Lock()
-        self._chunks: list[tuple[_Staged, npt.NDArray[np.void], npt.NDArray[np.uint8]]] = []
+        self._chunks: list[tuple[_Staged, bytes, npt.NDArray[np.uint8]]] = []
 
         def keep(chunk: Chunk) -> None:
-            with _lanes.slot(stager.gpu) as slot:
-                staged = stager.stage(chunk, slot)
+            with stager.staged(chunk) as (staged, slot):
                 with self._lock:
                     room, self._free = self._free[: staged.size], self._free[staged.size :]
                 ctypes.memmove(room.ctypes.data, slot.payloads_address, staged.size)
-                self._chunks.append((staged, slot.entries[: staged.blocks].copy(), room))
+                self._chunks.append((staged, bytes(slot.entries[: staged.blocks * _protocol.ENTRY.itemsize]), room))
 
         _lanes.run(keep, stager.chunks)
 
@@ -177,7 +171,7 @@ class _Backlog:
         def write(index: int) -> None:
             staged, entries, payloads = self._chunks[index]
             with _lanes.slot() as slot:
-                slot.entries[: staged.blocks] = entries
+                slot.entries[: len(entries)] = entries
                 ctypes.memmove(slot.payloads_address, payloads.ctypes.data, staged.size)
                 _deliver(file, self._block_size, staged, slot)
 
@@ -210,9 +204,19 @@ def save_later(
         else:
             future.set_result(tally.result())
 
+    def forget(_: object) -> None:
+        if _atomic.unfinished.get(file.path) is future:
+            del _atomic.unfinished[file.path]
+
     with file.discarded_on_error():
-        backlog = _Backlog(_Stager(file, extents, framework, tally))
-        threading.Thread(target=finish, args=(backlog, _unfinished.get(file.path)), name="gpufs-save", daemon=False).start()
-    _unfinished[file.path] = future
-    future.add_done_callback(lambda _: _unfinished.get(file.path) is future and _unfinished.pop(file.path))
+        with contextlib.ExitStack() as cleanup:
+            backlog = _Backlog(_Stager(file, extents, framework, tally, cleanup))
+        earlier = _atomic.unfinished.get(file.path)
+        if threading.main_thread().is_alive():
+            threading.Thread(target=finish, args=(backlog, earlier), name="gpufs-save", daemon=False).start()
+        else:
+            # Python is exiting, and would not wait for a new thread.
+            finish(backlog, earlier)
+    _atomic.unfinished[file.path] = future
+    future.add_done_callback(forget)
     return future

@@ -16,17 +16,18 @@ import torch
 
 from gpufs import _lanes, _tensors, _zip
 from gpufs._errors import DamagedError, FormatError
-from gpufs._extents import Extent
 from gpufs._loading import InputFile
 from gpufs._report import Tally
 
-# Unpickling these reads no tensor's data. If a pickle names nothing else, all its storages are filled at the end, together.
+# Unpickling these reads no tensor's data. If a pickle names nothing else, its storages on GPUs are filled at the end.
 _INERT = re.compile(
-    r"collections (OrderedDict|defaultdict|Counter)|_codecs encode|(__builtin__|builtins) (set|bytearray|complex|dict|list)"
-    r"|torch (\w+Storage|Size|device|(b?float|u?int|complex)\d\w*|bool)|torch\.storage UntypedStorage"
+    r"collections (OrderedDict|defaultdict|Counter)|_codecs encode|(__builtin__|builtins) (set|dict|list)"
+    r"|torch (\w+Storage|device|(b?float|u?int|complex)\d\w*|bool)|torch\.storage UntypedStorage"
     r"|torch\._utils _rebuild_(tensor_v[23]|parameter)|numpy (dtype|ndarray)|numpy\._?core\.multiarray (_reconstruct|scalar)"
 )
 _OTHER_IMPORTS = frozenset(("STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4"))
+# A longer pickle costs more to scan than filling the storages one by one does.
+_MAX_PICKLE_BYTES_PER_STORAGE = 2000
 _HEADER_OF_NOTHING = _zip.LOCAL_HEADER.pack(_zip.SIGNATURE, 0, 0)
 
 
@@ -48,11 +49,17 @@ class Unpickling(_zip.Window):
     """One load, and the file object that torch.load reads. Making it raises one of _zip.MALFORMED for an unusual file."""
 
     def __init__(self, file: InputFile, tally: Tally) -> None:
-        super().__init__(self._read_frame, file.size)
+        headers: dict[int, bytes] = {}
+
+        def read_frame(offset: int, length: int) -> bytes:
+            header = headers.get(offset, b"")
+            return header if len(header) == length else file.read(offset, length)
+
+        super().__init__(read_frame, file.size)
         self._file, self._tally = file, tally
         archive = _zip.Archive(file.read, file.size)
-        self._deferring = _is_inert(archive.read("data.pkl"))
-        self._headers: dict[int, bytes] = {}
+        worth_scanning = archive.records["data.pkl"].file_size <= _MAX_PICKLE_BYTES_PER_STORAGE * len(archive.storages)
+        self._deferring = worth_scanning and _is_inert(archive.read("data.pkl"))
         self._records: dict[int, _Record] = {}
         self._unreadable: set[str] = set()
 
@@ -66,18 +73,14 @@ class Unpickling(_zip.Window):
             record = _Record(name, archive.data_offset(name, header), archive.storages[name].file_size)
             if record.offset + record.length > file.size:
                 raise ValueError(f"the record {name} is cut short")
-            self._headers[archive.storages[name].header_offset] = header
+            headers[archive.storages[name].header_offset] = header
             self._records[record.offset] = record
 
         _lanes.run(locate, archive.storages)
         self._skipped: dict[int, _Record] = {}  # by the address of the memory that was left untouched
         self._storages: dict[str, torch.UntypedStorage] = {}
-        self._deferred: list[Extent] = []
+        self._deferred: list[_Record] = []
         self._failure: BaseException | None = None
-
-    def _read_frame(self, offset: int, length: int) -> bytes:
-        header = self._headers.get(offset, b"")
-        return header if len(header) == length else self._file.read(offset, length)
 
     def readinto(self, buffer: memoryview, /) -> int:  # type: ignore[override]
         record = self._records.get(self.tell())
@@ -100,26 +103,32 @@ class Unpickling(_zip.Window):
             raise FormatError(f"{self._file.name!r} is not a valid checkpoint: {record.name} has the wrong size")
         # This raises PyTorch's own error for a device that does not exist.
         device = torch.serialization.default_restore_location(torch.UntypedStorage(0), location).device
-        in_place = _tensors.is_addressable(device)
-        if in_place and device != storage.device:
-            storage = torch.UntypedStorage(record.length, device=device)
+        on_gpu = _tensors.gpu_of(device) is not None
+        if on_gpu:
+            # Zeros, because a crafted pickle could look at the memory before it is filled.
+            storage = torch.zeros(record.length, dtype=torch.uint8, device=device).untyped_storage()
         self._storages[record.name] = storage
-        self._deferred.append(_tensors.storage_extent(record.name, record.offset, storage))
+        self._deferred.append(record)
         if record.name in self._unreadable:
             self._failure = self._failure or DamagedError(self._file.name, record.name)
-        if not (in_place and self._deferring):
+        if not (on_gpu and self._deferring):
             self._fill_deferred()
             if self._failure:
                 torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
-        return storage if in_place else None
+        return storage if on_gpu else None
 
     def _fill_deferred(self) -> None:
+        records, self._deferred = self._deferred, []
+        extents = [_tensors.storage_extent(record.name, record.offset, self._storages[record.name]) for record in records]
+        for record, extent in zip(records, extents, strict=True):
+            # A tensor that does not fit a storage on a GPU makes PyTorch enlarge the storage.
+            if extent.length != record.length:
+                raise FormatError(f"{self._file.name!r} is not a valid checkpoint: a tensor is larger than {record.name}")
         try:
             if self._failure is None:
-                self._file.load(self._deferred, _tensors.TORCH, self._tally)
+                self._file.load(extents, _tensors.TORCH, self._tally)
         except DamagedError as error:
             self._failure = error
-        self._deferred = []
 
     def run(self, load: Callable[["Unpickling"], object]) -> object:
         """Calls `load`, which must pass its argument to torch.load, and returns the result once it has all its data."""

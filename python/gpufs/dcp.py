@@ -5,18 +5,28 @@ Example:
     dcp.load(state, storage_reader=gpufs.dcp.Reader("checkpoint"))
 """
 
+import contextlib
 import dataclasses
 import errno
 import io
 import os
 import pathlib
+import re
 import secrets
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem, SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    WriteItem,
+)
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -63,7 +73,7 @@ class Writer(FileSystemWriter):
         extents: list[Extent] = []
         results, offset = [], 0
         for item in plan.items:
-            data = planner.resolve_data(item)
+            data = _stable_data(planner, item)
             if isinstance(data, torch.Tensor) and _tensors.is_dense(data) and data.numel():
                 # A tensor is a whole torch.save file, whose frame depends only on its type and shape.
                 key = (data.dtype, data.shape)
@@ -86,13 +96,40 @@ class Writer(FileSystemWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        folder = pathlib.Path(self.path)
+        # Without collectives each rank has its own metadata, and readers would prefer an older common file to it.
+        alone = not getattr(self, "use_collectives", True) and self.rank is not None
+        replaced = _data_files(folder / ".metadata") | (_data_files(folder / f"__{self.rank}.metadata") if alone else set())
         super().finish(metadata, results)
-        current = {result.storage_data.relative_path for of_rank in results for result in of_rank}
-        # Without collectives, each rank finishes its own part of the checkpoint.
-        ranks = "[0-9]*" if getattr(self, "use_collectives", True) else self.rank
-        for path in pathlib.Path(self.path).glob(f"__{ranks}_*.distcp"):
-            if path.name not in current:
-                path.unlink(missing_ok=True)
+        if alone:
+            (folder / ".metadata").unlink(missing_ok=True)
+        for name in replaced - {result.storage_data.relative_path for of_rank in results for result in of_rank}:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _data_files(metadata: pathlib.Path) -> set[str]:
+    """Returns the names of the data files in a checkpoint's metadata, without running that pickle."""
+    try:
+        return {name.decode() for name in re.findall(rb"__\d+_[0-9a-f]+\.distcp", metadata.read_bytes())}
+    except FileNotFoundError:
+        return set()
+
+
+def _overrides(planner: object, default: type, *methods: str) -> bool:
+    return any(getattr(type(planner), name, None) is not getattr(default, name) for name in methods)
+
+
+def _stable_data(planner: SavePlanner, item: WriteItem) -> torch.Tensor | io.BytesIO:
+    """Returns an item's data. A tensor that the planner has made is copied to the host, since it may be a reused buffer."""
+    data = planner.resolve_data(item)
+    if isinstance(data, io.BytesIO) or not _overrides(
+        planner, DefaultSavePlanner, "resolve_data", "lookup_object", "transform_object"
+    ):
+        return data
+    with contextlib.suppress(AttributeError, KeyError, ValueError, RuntimeError):
+        if isinstance(planner, DefaultSavePlanner) and data.is_set_to(DefaultSavePlanner.lookup_object(planner, item.index)):
+            return data
+    return data.detach().to("cpu", copy=True)
 
 
 def _serialized(data: torch.Tensor | io.BytesIO) -> bytes:
@@ -138,9 +175,10 @@ class _Items:
             archive = _zip.Archive(read_at, place.length)
             (name,) = archive.storages
             start, length = archive.data_offset(name), archive.storages[name].file_size
+            window = _zip.Window(read_at, place.length)
+            layout = torch.serialization.load(window, "meta", weights_only=True)  # type: ignore[arg-type]
         except _zip.MALFORMED:
             return None
-        layout = torch.serialization.load(_zip.Window(read_at, place.length), "meta", weights_only=True)  # type: ignore[arg-type]
         if type(layout) is not torch.Tensor or layout.layout != torch.strided or layout.is_quantized or layout.is_nested:
             return None
         needed = (int(layout.storage_offset()) + _tensors.span_of(layout)) * layout.element_size()
@@ -199,8 +237,7 @@ class Reader(FileSystemReader):
             file, {place.offset: request.storage_index.fqn for place, request in zip(places, requests, strict=True)}
         )
         # Another planner may hand out one buffer again and again, or act on each tensor once it is loaded.
-        methods = ("resolve_tensor", "commit_tensor", "transform_tensor")
-        together = all(getattr(type(planner), m, None) is getattr(DefaultLoadPlanner, m) for m in methods)
+        together = not _overrides(planner, DefaultLoadPlanner, "resolve_tensor", "commit_tensor", "transform_tensor")
         others = []
         for request, place in zip(requests, places, strict=True):
             item, name = items.find(place), request.storage_index.fqn

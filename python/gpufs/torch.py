@@ -3,7 +3,7 @@
 The files are ordinary safetensors and torch.save files. On a gpufs mount, tensors on a GPU are compressed and decoded on
 that GPU. Anywhere else the same calls work the ordinary way, and `gpufs.last_transfer()` says which way a call took.
 
-Every save is atomic and durable. Every call first waits for the work on the caller's current CUDA stream.
+Every save is atomic and durable. A call first waits for the caller's current stream on each GPU that it uses.
 """
 
 import concurrent.futures
@@ -73,6 +73,10 @@ def _archive_extents(state: object, protocol: int) -> list[Extent]:
     return frame.extents(0, _crc.crc32_of_each(data, TORCH)) + data
 
 
+def _is_skipping_data() -> bool:
+    return bool(torch.serialization._serialization_tls.skip_data)
+
+
 def save(
     obj: object,
     f: _Path | IO[bytes],
@@ -89,10 +93,10 @@ def save(
         if not isinstance(f, str | os.PathLike) or not _atomic.is_replaceable(f):
             tally.explain("the target is not the path of a regular file")
             torch.serialization.save(obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization)
-        elif pickle_module is pickle and _use_new_zipfile_serialization:
+        elif pickle_module is pickle and _use_new_zipfile_serialization and not _is_skipping_data():
             _saving.save(f, _archive_extents(obj, pickle_protocol), TORCH, tally)
         else:
-            tally.explain("the call asks for another pickle module, or for PyTorch's old format")
+            tally.explain("the call asks for another pickle module, for PyTorch's old format, or to skip the data")
             file = _atomic.NewFile(f)
             with file.discarded_on_error(), open(file.descriptor, "wb", closefd=False) as stream:
                 torch.serialization.save(obj, stream, pickle_module, pickle_protocol, _use_new_zipfile_serialization)
@@ -131,10 +135,12 @@ def load(
         return torch.serialization.load(source, map_location, pickle_module, **options)  # type: ignore[arg-type]
 
     with reporting() as tally:
+        if isinstance(f, str | os.PathLike):
+            _atomic.wait_for_saves(os.fspath(f))
         if not isinstance(f, str | os.PathLike) or not os.path.isfile(f):
             tally.explain("the source is not the path of a regular file")
-        elif mmap or callable(map_location):
-            tally.explain("the call asks for mmap, or its map_location is a function")
+        elif mmap or callable(map_location) or _is_skipping_data():
+            tally.explain("the call asks for mmap or to skip the data, or its map_location is a function")
         else:
             with InputFile(f) as file:
                 try:
@@ -143,4 +149,11 @@ def load(
                     tally.explain(f"the file is not in torch.save's usual format: {fault}")
                 else:
                     return unpickling.run(unpickle)
+                is_safetensors = file.read(4, 6) == b'\0\0\0\0{"'
+            try:
+                return unpickle(f, mmap)
+            except pickle.UnpicklingError:
+                if is_safetensors:
+                    raise pickle.UnpicklingError(f"{file.name!r} is a safetensors file; use load_file") from None
+                raise
         return unpickle(f, mmap)

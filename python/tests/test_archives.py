@@ -114,6 +114,38 @@ def test_load_runs_no_code_unless_it_is_told_to(shared, folder, device, monkeypa
     assert not (folder / "sprung").exists()
 
 
+class Reducing:
+    def __init__(self, function, *arguments):
+        self.reduced = function, arguments
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_crafted_pickles_neither_see_nor_write_other_memory(shared, device):
+    torch.save([Reducing(bytearray, torch.full((9,), 7, dtype=torch.uint8, device=device))], shared / "crafted")
+    assert gpufs.torch.load(shared / "crafted") == [bytearray([7] * 9)]
+    storage = torch.ones(9, device=device).storage()
+    torch.save(Reducing(torch._utils._rebuild_tensor_v2, storage, 0, (1 << 20,), (1,), False, {}), shared / "crafted")
+    with pytest.raises((gpufs.FormatError, RuntimeError), match=r"larger than data/0|out of bounds"):
+        gpufs.torch.load(shared / "crafted")
+
+
+def test_mistaken_paths(shared):
+    gpufs.torch.save_file({"a": torch.ones(3)}, shared / "other-format")
+    with pytest.raises(pickle.UnpicklingError, match="is a safetensors file"):
+        gpufs.torch.load(shared / "other-format")
+    with pytest.raises(IsADirectoryError):
+        gpufs.torch.save(1, shared)
+
+
+def test_skipping_data_is_left_to_pytorch(shared, device):
+    with torch.serialization.skip_data():
+        gpufs.torch.save(torch.ones(99, device=device), shared / "skipped")
+    assert not gpufs.torch.load(shared / "skipped").any()
+
+
 def test_what_only_pytorch_can_do_is_left_to_it(shared, device):
     state, stream = {"a": samples.gaussian(9, device=device)}, io.BytesIO()
     gpufs.torch.save(state, stream)
@@ -170,14 +202,16 @@ def small_archive():
 @settings(max_examples=400)
 @given(some.lists(some.tuples(some.integers(0, 10_000), some.integers(0, 255)), min_size=1, max_size=3))
 @pytest.mark.filterwarnings("ignore")
-def test_fuzzed_archives_are_refused_or_agree_with_torch_load(scratch, small_archive, changes):
+def test_fuzzed_archives_load_as_in_torch_load(scratch, small_archive, changes):
     contents = bytearray(small_archive)
     for position, byte in changes:
         contents[position % len(contents)] = byte
     (scratch / "fuzzed").write_bytes(contents)
-    try:
-        ours = gpufs.torch.load(scratch / "fuzzed", "cpu")
-    except Exception:
-        return
-    if "usual format" not in gpufs.last_transfer().reason:
-        assert_same(ours, torch.load(scratch / "fuzzed", "cpu"))
+
+    def outcome(load):
+        try:
+            return load(scratch / "fuzzed", "cpu")
+        except Exception:
+            return "refused"
+
+    assert_same(outcome(gpufs.torch.load), outcome(torch.load))

@@ -1,6 +1,8 @@
 """The transfers themselves, through gpufs.write and gpufs.read_into."""
 
 import array
+import contextlib
+import itertools
 import os
 import re
 import zlib
@@ -12,7 +14,9 @@ from hypothesis import strategies as some
 
 import gpufs
 import rig
-from gpufs import _buffers, _crc, _cuda, _extents, _kernels, _protocol, _workspace
+from gpufs import _buffers, _crc, _cuda, _extents, _kernels, _protocol, _saving, _workspace
+from gpufs._loading import InputFile
+from gpufs._report import Tally
 from rig import BLOCK
 
 
@@ -191,6 +195,38 @@ def test_crc_of_any_range(ranges):
     extents = [_extents.extent_of("", 0, *whole.pieces(start, start + size), whole.gpu) for start, size in ranges]
     got = _crc._on_gpu(_cuda.gpu_at(0), extents, _buffers._Driver())
     assert got == [zlib.crc32(data[start : start + size]) for start, size in ranges]
+
+
+def test_a_file_from_several_gpus(shared):
+    if not rig.simulated():
+        pytest.skip("only the host build has a second GPU")
+    data, loaded, tally = rig.weights(12 * BLOCK), np.zeros(12 * BLOCK, np.uint8), Tally()
+
+    def extents(array, gpus):
+        cuts = zip(itertools.pairwise([0, 5, 3 * BLOCK + 1, 9 * BLOCK, 12 * BLOCK]), gpus, strict=True)
+        return [_extents.extent_of("", start, _extents.memory_of(array[start:stop]), gpu) for (start, stop), gpu in cuts]
+
+    _saving.save(shared / "several", extents(data, [None, 0, 1, 0]), _buffers._Driver(), tally)
+    with InputFile(shared / "several") as file:
+        file.load(extents(loaded, [1, None, 0, 1]), _buffers._Driver(), tally)
+    assert tally.result().direct and (shared / "several").read_bytes() == loaded.tobytes() == data.tobytes()
+
+
+def test_concurrent_transfers_share_the_gpu_memory():
+    sizes = []
+
+    class Counting:
+        def allocate(self, gpu, length):
+            sizes.append(length)
+            return _extents.Memory(0, length, None)
+
+    file, chunks = _protocol.Reply(0, BLOCK, 0, 2, 3, 1), [_extents.Chunk(0, 32 << 20, [])] * 9
+    for _ in range(2):
+        with contextlib.ExitStack() as cleanup:
+            for _ in range(4):
+                _workspace.Workspaces(_cuda.gpu_at(0), Counting(), file, chunks, cleanup, encoding=False)
+        assert len(sizes) == 3 + 2 + 1 + 1 and sum(sizes) < 512 << 20
+        sizes.clear()
 
 
 def test_bad_requests_are_refused_by_name(shared):

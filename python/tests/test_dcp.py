@@ -63,7 +63,12 @@ def test_a_planner_that_reuses_one_buffer(shared, device):
         def commit_tensor(self, read_item, tensor):
             got[read_item.dest_index.fqn] = tensor.clone()
 
-    dcp.save(saved, storage_writer=gpufs.dcp.Writer(shared / "planned"))
+    class Copying(dcp.DefaultSavePlanner):
+        def transform_object(self, write_item, tensor):
+            return tensor if write_item.index.fqn == "c" else buffer.copy_(tensor)
+
+    dcp.save(saved, storage_writer=gpufs.dcp.Writer(shared / "planned"), planner=Copying())
+    rig.assert_direct()
     dcp.load(blank(saved), storage_reader=gpufs.dcp.Reader(shared / "planned"), planner=Planner())
     assert_same(got, saved)
 
@@ -83,6 +88,25 @@ def test_saving_over_a_checkpoint_leaves_only_the_new_one(shared, device):
     os.truncate(data, 100)
     with pytest.raises(dcp.CheckpointException, match="incomplete copy"):
         dcp.load(got, storage_reader=gpufs.dcp.Reader(path))
+
+
+def test_a_save_deletes_only_the_files_that_it_replaces(shared):
+    path, got = shared / "modes", {"a": torch.zeros(3)}
+    path.mkdir()
+    (path / "__0_0123abcd.distcp").write_text("another save's, which is still running")
+    for value, collectives in enumerate([True, False, False, True]):
+        dcp.save({"a": torch.full((3,), float(value))}, storage_writer=gpufs.dcp.Writer(path), use_collectives=collectives)
+        dcp.load(got, storage_reader=gpufs.dcp.Reader(path))
+        assert got["a"].tolist() == [value] * 3
+    assert (path / "__0_0123abcd.distcp").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_tensor(shared):
+    saved, got = (torch.quantize_per_tensor(torch.full((9,), value), 0.5, 0, torch.qint8) for value in (2.0, 0.0))
+    dcp.save({"q": saved}, storage_writer=gpufs.dcp.Writer(shared / "quantized"))
+    dcp.load({"q": got}, storage_reader=gpufs.dcp.Reader(shared / "quantized"))
+    assert torch.equal(got, saved)
 
 
 def test_two_ranks_save_and_reshard(shared, folder, device):

@@ -68,9 +68,10 @@ COUNT_DIRECT_BYTES = """
 
 def test_patch_redirects_only_files_on_a_mount(shared, folder):
     code = f"""{COUNT_DIRECT_BYTES}
-    import pytest, safetensors, samples
+    import pickle, pytest, safetensors, samples
     from safetensors.torch import load_file, save_file
     gpufs.patch(), gpufs.patch()
+    assert all(pickle.loads(pickle.dumps(function)) is function for function in (torch.save, torch.load, save_file))
     state = {{"a": samples.gaussian(99, 99, device=device)}}
     for path, direct in ((sys.argv[1], True), (sys.argv[2], False)):
         save_file(state, filename=path)
@@ -78,6 +79,7 @@ def test_patch_redirects_only_files_on_a_mount(shared, folder):
         samples.assert_same(load_file(path, device=str(device)), state)
         assert bool(moved()) == direct
         assert list(safetensors.safe_open(path, "np").keys()) == ["a"]
+        assert isinstance(safetensors.safe_open(path, "pt", str(device)), safetensors.safe_open)
         torch.save(state, path)
         assert bool(moved()) == direct
         samples.assert_same(torch.load(path, weights_only=True), state)
@@ -93,11 +95,11 @@ def test_transformers_after_patch(shared):
     import samples
     gpufs.patch()
     import transformers
-    from gpufs import _patching
+    from gpufs import _patched_open
     if rig.simulated():
         # transformers opens its files for the CPU, and that must not count as the GPU here.
-        is_gpu = _patching._is_gpu
-        _patching._is_gpu = lambda device: is_gpu(device) and sys._getframe(1).f_code.co_name == "materialize"
+        is_gpu = _patched_open._is_gpu
+        _patched_open._is_gpu = lambda device: is_gpu(device) and sys._getframe(1).f_code.co_name == "materialize"
     config = transformers.GPT2Config(vocab_size=500, n_positions=16, n_embd=64, n_layer=2, n_head=2)
     model = transformers.GPT2LMHeadModel(config).to(device, torch.bfloat16)
     size = sum(parameter.nbytes for parameter in model.parameters())
@@ -131,16 +133,25 @@ def test_a_real_model(mount, device):
     assert_same(stock.load_file(mount / "ours", str(device)), part)
 
 
-def test_running_a_script(folder):
+SCRIPT = """
+import atexit, sys
+early = {"torch", "numpy"} & sys.modules.keys()
+import beside, torch
+class Options: pass
+atexit.register(lambda: torch.save(Options(), sys.argv[2]) or print(sys.modules["gpufs"].last_transfer().reason))
+print(__name__, __file__, sys.argv[1], early)
+"""
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"]])
+def test_running_a_program(folder, shared, program):
     (folder / "beside.py").write_text("")
-    script = "import beside, sys, torch; print(__name__, sys.argv[1:], hasattr(torch.save, '__wrapped__'))"
-    script = "import beside, sys, torch; print(__name__, sys.argv[1:], hasattr(torch.save, '__wrapped__'))"
-    (folder / "train.py").write_text(script)
-    environment = os.environ | {"PYTHONPATH": str(rig.HERE.parent)}
-    output = rig.run([sys.executable, "-m", "gpufs", folder / "train.py", "--help", "2"], env=environment, cwd="/")
-    assert output == "__main__ ['--help', '2'] True\n"
-    with pytest.raises(AssertionError, match="there is no script 'mount'"):
-        rig.run([sys.executable, "-m", "gpufs", "mount"], env=environment, cwd=folder)
+    (folder / "train.py").write_text(SCRIPT)
+    options = {"env": os.environ | {"PYTHONPATH": str(rig.HERE.parent)}, "cwd": folder}
+    output = rig.run([sys.executable, "-m", "gpufs", *program, "--help", shared / "options"], **options)
+    assert output == f"__main__ {folder}/train.py --help set()\nno data is on an NVIDIA GPU\n"
+    with pytest.raises(AssertionError, match=r"no script 'mount'|No module named mount"):
+        rig.run([sys.executable, "-m", "gpufs", *program[:-1], "mount"], **options)
 
 
 def test_importing_the_package_needs_neither_pytorch_nor_cuda():

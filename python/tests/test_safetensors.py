@@ -76,7 +76,9 @@ def cube(shared, device):
     tensor = samples.gaussian(23, 31, 101, device=device)
     gpufs.torch.save_file({"before": samples.noise(8, device).view(torch.int64), "cube": tensor}, shared / "cube")
     with gpufs.torch.safe_open(shared / "cube", "pt", device) as file:
-        yield file.get_slice("cube"), tensor
+        held = {"slice": file.get_slice("cube"), "tensor": tensor}  # a slice outlives its block
+    yield held.values()
+    held.clear()
 
 
 bound = some.none() | some.integers(-40, 40)

@@ -1,6 +1,7 @@
 """Damage, kills, full disks and asynchronous saves."""
 
 import errno
+import gc
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import pytest
 import safetensors.torch as stock
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import gpufs
 import rig
@@ -112,11 +114,12 @@ def test_a_save_that_returned_survives_a_kill_of_the_daemon(mount):
 def test_a_save_keeps_what_the_old_file_had(mount):
     (mount / "file").write_bytes(b"old")
     (mount / "file").chmod(0o640)
+    os.setxattr(mount / "file", "user.note", b"kept")
     (mount / "link").symlink_to("file")
     rig.command("set", mount / "file", "codec=none")
     rig.write(mount / "link", rig.weights(BLOCK))
     assert gpufs.last_transfer().stored_bytes == BLOCK
-    assert (mount / "link").is_symlink()
+    assert (mount / "link").is_symlink() and os.getxattr(mount / "file", "user.note") == b"kept"
     assert ((mount / "file").stat().st_mode & 0o777, (mount / "file").stat().st_size) == (0o640, BLOCK)
 
 
@@ -167,7 +170,50 @@ def test_python_finishes_saves_before_it_exits(shared):
         state = torch.arange(1 << 17, device=device)
         gpufs.torch.async_save(state, sys.argv[1])
         atexit.register(gpufs.torch.save, state, sys.argv[2])
+        atexit.register(gpufs.torch.async_save, state, sys.argv[3])
     """
-    rig.run(rig.python(code, shared / "unawaited", shared / "at-exit", torch=True))
-    for name in ("unawaited", "at-exit"):
+    names = ("unawaited", "at-exit", "unawaited-at-exit")
+    rig.run(rig.python(code, *(shared / name for name in names), torch=True))
+    for name in names:
         assert torch.equal(torch.load(shared / name, "cpu"), torch.arange(1 << 17))
+
+
+def test_a_load_waits_for_a_background_save_of_its_path(shared, gate):
+    gpufs.torch.async_save("new", shared / "awaited")
+    threading.Timer(0.3, gate.set).start()
+    assert gpufs.torch.load(shared / "awaited") == "new"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_hold_a_file_that_is_being_saved(mount, gate):
+    future = gpufs.torch.async_save("state", mount / "forked")
+    assert open_files_under(mount.path) == 1
+    if not (pid := os.fork()):
+        os._exit(open_files_under(mount.path))
+    assert os.waitpid(pid, 0)[1] == 0
+    gate.set()
+    future.result()
+    assert torch.load(mount / "forked") == "state"
+
+
+def open_files_under(path):
+    return sum(os.path.realpath(f"/proc/self/fd/{n}").startswith(str(path)) for n in os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.parametrize(
+    "names", [("save", "load"), ("async_save", "load"), ("save_file", "load_file"), ("async_save_file", "load_file")]
+)
+def test_no_tensor_or_descriptor_waits_for_the_cycle_collector(shared, device, gate, names):
+    gc.disable()
+    try:
+        state = {"a": samples.gaussian(5 * BLOCK, device=device)}
+        saved = StorageWeakRef(state["a"].untyped_storage())
+        getattr(gpufs.torch, names[0])(state, shared / "lifetime")
+        del state
+        assert saved.expired()
+        gate.set()
+        loaded = StorageWeakRef(getattr(gpufs.torch, names[1])(shared / "lifetime", device)["a"].untyped_storage())
+        assert loaded.expired()
+        assert open_files_under(shared / "lifetime") == 0
+    finally:
+        gc.enable()
