@@ -80,8 +80,13 @@ def slot(gpu: Gpu | None = None) -> Iterator[Slot]:
             shared.idle_slots.append(taken)
 
 
-def run(work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = 0) -> None:
-    """Calls `work` for the items, in several threads. It stops at an error, and returns only when no call is running."""
+def run(
+    work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = 0, first: Callable[[], None] | None = None
+) -> None:
+    """Calls `work` for the items, in several threads. It stops at an error, and returns only when no call is running.
+
+    The caller's own thread calls `first` before it joins the others.
+    """
     waiting = collections.deque(items)
 
     def lane() -> None:
@@ -97,10 +102,15 @@ def run(work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = 0) -
 
     helpers: list[concurrent.futures.Future[None]] = []
     try:
-        # While Python exits it starts no more threads, and the caller then does all the work.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(min(lanes or LANES, len(waiting)) - 1):
-                helpers.append(_generations[-1].threads.submit(lane))
+        try:
+            # While Python exits it starts no more threads, and the caller then does all the work.
+            with contextlib.suppress(RuntimeError):
+                for _ in range(min(lanes or LANES, len(waiting)) - 1):
+                    helpers.append(_generations[-1].threads.submit(lane))
+        finally:
+            # The helpers may be waiting for it, even if a signal has interrupted their start.
+            if first is not None:
+                first()
         lane()
     finally:
         waiting.clear()

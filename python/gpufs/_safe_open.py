@@ -121,12 +121,9 @@ def _load(file: InputFile, wanted: dict[str, tuple[Entry, torch.Tensor]], device
     """Loads the part of each entry that a view of its layout selects."""
     with reporting() as tally:
         loads = TensorLoads(file, tally)
-        tensors = {name: torch.empty(view.shape, dtype=view.dtype, device=device) for name, (_, view) in wanted.items()}
-        if device.type != "meta":
-            for name, (entry, view) in wanted.items():
-                loads.add(name, entry.offset, view, tensors[name])
+        tensors = {name: loads.add_new(name, entry.offset, view, device) for name, (entry, view) in wanted.items()}
         loads.finish()
-    return tensors
+    return {name: tensor.result() for name, tensor in tensors.items()}
 
 
 def resolved(device: Device) -> torch.device:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 import torch
 
@@ -107,6 +108,10 @@ def span_of(layout: torch.Tensor) -> int:
     )
 
 
+def _start_of(layout: torch.Tensor, storage_offset: int) -> int:
+    return storage_offset + int(layout.storage_offset()) * layout.element_size()
+
+
 class TensorLoads:
     """Gathers tensors to load from one file, so that they share transfers. They are complete after `finish`."""
 
@@ -115,12 +120,42 @@ class TensorLoads:
         self._extents: list[Extent] = []
         self._afterwards: list[Callable[[], None]] = []
         self._temporary_bytes = 0
+        self._unallocated: list[tuple[torch.Tensor, torch.device, Future[torch.Tensor]]] = []
+
+    def add_new(self, name: str, offset: int, layout: torch.Tensor, device: torch.device) -> Future[torch.Tensor]:
+        """Is like `add`, for a new tensor. Allocating on a GPU is slow, so that happens while the first chunks move."""
+        tensor, gpu = Future[torch.Tensor](), gpu_of(device)
+        if gpu is None or not layout.numel() or not layout.is_contiguous():
+            tensor.set_result(torch.empty(layout.shape, dtype=layout.dtype, device=device))
+            if device.type != "meta":
+                self.add(name, offset, layout, tensor.result())
+            return tensor
+
+        def pieces(start: int, stop: int) -> Iterator[Memory]:
+            yield Memory(tensor.result().data_ptr() + start, stop - start, tensor)
+
+        self._unallocated.append((layout, device, tensor))
+        self._extents.append(Extent(name, _start_of(layout, offset), layout.nbytes, gpu, pieces))
+        return tensor
+
+    def _allocate(self) -> None:
+        try:
+            for layout, device, tensor in self._unallocated:
+                new = torch.empty(layout.shape, dtype=layout.dtype, device=device)
+                # Work that another thread has queued on the stream may still be using this memory.
+                TORCH.wait(device.index)
+                tensor.set_result(new)
+        finally:
+            # After an error, this ends the waits of the lanes.
+            for _, _, tensor in self._unallocated:
+                tensor.cancel()
+            self._unallocated = []
 
     def add(self, name: str, offset: int, layout: torch.Tensor, target: torch.Tensor) -> None:
         """Loads into `target` the elements that the meta tensor `layout` selects of a storage at `offset` in the file."""
         if not target.numel():
             return
-        start, span = offset + int(layout.storage_offset()) * layout.element_size(), span_of(layout)
+        start, span = _start_of(layout, offset), span_of(layout)
         fits = layout.is_contiguous() and layout.dtype == target.dtype and _is_packed(target)
         if fits and is_dense(target) and is_addressable(target.device):
             self._extents.append(_extents.extent_of(name, start, _memory(target), gpu_of(target.device)))
@@ -138,7 +173,7 @@ class TensorLoads:
             self._afterwards.append(lambda: _copy(target, temporary.as_strided(layout.shape, layout.stride())))
 
     def finish(self) -> None:
-        self._file.load(self._extents, TORCH, self._tally)
+        self._file.load(self._extents, TORCH, self._tally, self._allocate)
         for action in self._afterwards:
             action()
         self._extents, self._afterwards, self._temporary_bytes = [], [], 0

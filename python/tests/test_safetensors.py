@@ -112,6 +112,22 @@ def test_threads_share_an_open_file(cube):
     assert_same(got, {i: tensor[i:] for i in range(20)})
 
 
+def test_a_gpu_without_room_for_the_tensors(shared, device, monkeypatch):
+    gpufs.torch.save_file({name: samples.gaussian(200_000, device=device) for name in "abc"}, shared / "too-large")
+    empty, made = torch.empty, []
+
+    def empty_once(*shape, **options):
+        if options.get("dtype") == torch.bfloat16 and options["device"] == device:
+            made.append(shape)
+            if len(made) > 1:
+                raise torch.OutOfMemoryError("out of memory")
+        return empty(*shape, **options)
+
+    monkeypatch.setattr(torch, "empty", empty_once)
+    with pytest.raises(torch.OutOfMemoryError):
+        gpufs.torch.load_file(shared / "too-large", device)
+
+
 def test_what_cannot_be_saved_is_named(shared):
     for tensors, text in [
         ({"a": 3}, "'a' is a int"),
