@@ -17,9 +17,9 @@ from gpufs._extents import Chunk, Extent, Framework
 from gpufs._report import Tally
 from gpufs._workspace import Workspaces, missing_runs
 
-# The daemon spreads each request over many cores, so few lanes keep it busy. Their slots then fit in a large CPU's last
-# cache, which makes its copies a quarter faster.
-_DIRECT_LANES = 5
+# The daemon spreads each request over several cores, so this many lanes keep it busy. More would only push each other's
+# slots out of the CPU's cache.
+_DIRECT_LANES = 8
 
 
 class InputFile:
