@@ -13,7 +13,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from gpufs import _kernels, _protocol
 from gpufs._cuda import CudaError, Gpu
@@ -80,50 +80,70 @@ def slot(gpu: Gpu | None = None) -> Iterator[Slot]:
             shared.idle_slots.append(taken)
 
 
+class _Run(Generic[_Item]):
+    """The items of one call of `run`. A lane that starts late finds none, so nothing has to wait for lanes to start."""
+
+    def __init__(self, work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
+        self.waiting = collections.deque((work, item) for item in items)
+        self.errors: list[BaseException] = []
+        self._busy: set[int] = set()  # the threads that are in `lane`
+        self._changed = threading.Condition()
+
+    def lane(self) -> None:
+        self._busy.add(threading.get_ident())
+        try:
+            while self._take_one():
+                pass
+        except BaseException as error:
+            self.errors.append(error)
+            self.waiting.clear()
+        finally:
+            with self._changed:
+                self._busy.discard(threading.get_ident())
+                self._changed.notify()
+
+    def _take_one(self) -> bool:
+        try:
+            work, item = self.waiting.popleft()
+        except IndexError:
+            return False
+        work(item)
+        return True
+
+    def stop(self) -> None:
+        """Returns once no work is running, even if a signal handler raises. That work uses the caller's descriptor."""
+        try:
+            self.waiting.clear()
+            with self._changed:
+                self._changed.wait_for(lambda: self._busy <= {threading.get_ident()})
+        except BaseException:
+            self.stop()
+            raise
+
+
 def run(
-    work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = 0, first: Callable[[], None] | None = None
+    work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = LANES, first: Callable[[], None] | None = None
 ) -> None:
     """Calls `work` for the items, in several threads. It stops at an error, and returns only when no call is running.
 
     The caller's own thread calls `first` before it joins the others.
     """
-    waiting = collections.deque(items)
-
-    def lane() -> None:
-        try:
-            while True:
-                try:
-                    item = waiting.popleft()
-                except IndexError:
-                    return
-                work(item)
-        finally:
-            waiting.clear()
-
-    helpers: list[concurrent.futures.Future[None]] = []
+    shared = _Run(work, items)
     try:
         try:
-            # While Python exits it starts no more threads, and the caller then does all the work.
+            # If Python is exiting, or the process may have no more threads, fewer lanes do all the work.
             with contextlib.suppress(RuntimeError):
-                for _ in range(min(lanes or LANES, len(waiting)) - 1):
-                    helpers.append(_generations[-1].threads.submit(lane))
+                for _ in range(min(lanes, len(shared.waiting)) - 1):
+                    _generations[-1].threads.submit(shared.lane)
         finally:
             # The helpers may be waiting for it, even if a signal has interrupted their start.
             if first is not None:
                 first()
-        lane()
+        shared.lane()
     finally:
-        waiting.clear()
-        helpers = [helper for helper in helpers if not helper.cancel()]
-        _wait_for(helpers)
-    for helper in helpers:
-        helper.result()
-
-
-def _wait_for(helpers: list[concurrent.futures.Future[None]]) -> None:
+        shared.stop()
     try:
-        concurrent.futures.wait(helpers)
-    except BaseException:
-        # A signal handler has raised. The helpers still use the caller's descriptor and memory.
-        _wait_for(helpers)
-        raise
+        if shared.errors:
+            raise shared.errors[0]
+    finally:
+        shared.errors.clear()

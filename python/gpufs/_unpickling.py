@@ -108,17 +108,17 @@ class Unpickling(_zip.Window):
             # Zeros, because a crafted pickle could look at the memory before it is filled.
             storage = torch.zeros(record.length, dtype=torch.uint8, device=device).untyped_storage()
         self._storages[record.name] = storage
-        self._deferred.append(record)
         if record.name in self._unreadable:
             self._failure = self._failure or DamagedError(self._file.name, record.name)
-        if not (on_gpu and self._deferring):
-            self._fill_deferred()
+        if on_gpu and self._deferring:
+            self._deferred.append(record)
+        else:
+            self._fill([record])
             if self._failure:
                 torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
         return storage if on_gpu else None
 
-    def _fill_deferred(self) -> None:
-        records, self._deferred = self._deferred, []
+    def _fill(self, records: list[_Record]) -> None:
         extents = [_tensors.storage_extent(record.name, record.offset, self._storages[record.name]) for record in records]
         for record, extent in zip(records, extents, strict=True):
             # A tensor that does not fit a storage on a GPU makes PyTorch enlarge the storage.
@@ -141,7 +141,7 @@ class Unpickling(_zip.Window):
             state = None
         finally:
             _active.unpickling = outer
-        self._fill_deferred()
+        self._fill(self._deferred)
         if isinstance(self._failure, DamagedError) and self._failure.tensor in self._storages:
             address = self._storages[self._failure.tensor].data_ptr()
             paths = (
