@@ -120,7 +120,7 @@ func TestBareMountLeavesOthersAlone(t *testing.T) {
 }
 
 const copyCheckout = `
-	mkdir checkout; tar -C "$CHECKOUT" --exclude=./bin --exclude='./.?*' -c . | tar -C checkout -x --no-same-owner
+	mkdir checkout; tar -C "$CHECKOUT" --exclude=./bin --exclude='./.?*' --exclude='./python/.?*' -c . | tar -C checkout -x --no-same-owner
 `
 
 // storeATree copies a tree into a mount and compares it, as root and as an ordinary user. gpufs must be installed.
