@@ -177,10 +177,12 @@ func TestTransfersOnAFullDisk(t *testing.T) {
 	c := m.transferClient("file", os.O_RDWR|os.O_CREATE)
 	require.NoError(t, c.file.Truncate(1<<30))
 	count, written := c.pack(data, codec.Default()), 0
-	for c.send(writeOperation, written, count) == nil {
+	// The parts of a request claim their space in parallel, so one that only just fits may be refused, and succeed later.
+	err := c.send(writeOperation, written, count)
+	for ; err == nil; err = c.send(writeOperation, written, count) {
 		written += count
 	}
-	require.ErrorIs(t, c.send(writeOperation, written, count), unix.ENOSPC)
+	require.ErrorIs(t, err, unix.ENOSPC)
 	require.GreaterOrEqual(t, written, 3*count)
 	require.NoError(t, reserved.write(0, data), "fallocate holds the room")
 	require.NoError(t, c.file.Sync())
