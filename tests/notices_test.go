@@ -61,6 +61,13 @@ func TestUnmountedDaemonStaysVisibleUntilItHasStoredEverything(t *testing.T) {
 	require.True(t, json.Valid([]byte(asJSON.ok(t))))
 	require.NotContains(t, asJSON.stdout, m.point)
 
+	// The next mount usually gets the same device number. When it dies, the first daemon must not be taken for its own.
+	next := unmounted(t)
+	next.store = filepath.Join(tempDir(t), "store")
+	next.start().signal(next.stats().PID, syscall.SIGKILL)
+	requireFailure(t, next.run("stats", next.point), "run gpufs mount again")
+	next.mount()
+
 	second, compact := m.startCommand(t, "unmount", m.point), m.startCommand(t, "compact", m.store)
 	second.awaitMessage("still waiting for the daemon " + pid)
 	compact.awaitMessage(pid + " has been unmounted")

@@ -40,6 +40,9 @@ func ForMount(m mounttable.Mount) (*Daemon, error) {
 	switch {
 	case IsNotResponding(err):
 		return nil, fmt.Errorf("%s: %w", m.Point, err)
+	case err == nil && daemon.Status.State != api.Serving && string(daemon.Status.Mountpoint) != m.Point && m.IsStale():
+		// That daemon is still finishing an earlier mount, whose device number this one has got.
+		return nil, &DeadError{m.Point}
 	case !errors.Is(err, ErrNoDaemon):
 		return daemon, err
 	case m.IsStale():
