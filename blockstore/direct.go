@@ -22,7 +22,8 @@ const (
 	// This suits the sectors of any disk.
 	directAlignment = 4096
 
-	bounceBufferSize = 2 << 20
+	// A whole run of a direct transfer fits in a buffer. A short read touches only the first of its two huge pages.
+	bounceBufferSize = 4 << 20
 	maxBounceBuffers = 16
 )
 

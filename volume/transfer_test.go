@@ -2,6 +2,7 @@ package volume
 
 import (
 	"errors"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -70,6 +71,34 @@ func TestADirectWriteStopsUsingAPreallocationThatHasEnded(t *testing.T) {
 	s.end()
 	require.Equal(t, errNoSpace, result(), "the write took another file's room")
 	r.put("other", data)
+}
+
+func TestADirectReadMakesOneDiskReadForEachAppend(t *testing.T) {
+	// These payloads are padded in the client's memory, and not in the segments.
+	r, data := openStallingRig(t, memdisk.New(1<<30)), sample.BFloat16.Make(1, 24<<20)
+	r.resize("weights", int64(len(data)))
+	var reads, appends atomic.Int64
+	counter := func(count *atomic.Int64) *func(blockstore.Name) {
+		return new(func(name blockstore.Name) {
+			if name.Kind == blockstore.Segment {
+				count.Add(1)
+			}
+		})
+	}
+	r.disk.beforeWrite.Store(counter(&appends))
+	r.disk.beforeRead.Store(counter(&reads))
+	written := batchOf(t, 0, data, codec.Zstd)
+	require.NoError(t, r.writeStored("weights", written))
+	read := emptyBatch(0, len(written.Entries))
+	require.NoError(t, r.withFile("weights", func(f *File) error {
+		_, err := f.ReadStored(read)
+		return err
+	}))
+	for i, e := range read.Entries {
+		require.Equal(t, written.Payload(written.Entries[i]), read.Payload(e))
+	}
+	require.Positive(t, reads.Load())
+	require.LessOrEqual(t, reads.Load(), appends.Load())
 }
 
 func TestAFaultInAClientsMemoryIsNoOutage(t *testing.T) {

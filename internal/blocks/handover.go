@@ -5,6 +5,7 @@ import (
 	"errors"
 	"runtime"
 
+	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/errno"
 	"github.com/gpufs/gpufs/internal/sys/hostmem"
 	"github.com/gpufs/gpufs/internal/sys/parallel"
@@ -12,8 +13,9 @@ import (
 	"github.com/gpufs/gpufs/internal/transfer"
 )
 
-// RunBytes is about how many stored bytes of a direct transfer one thread reads or appends.
-const RunBytes = 4 << 20
+// RunBytes is the most stored bytes of a direct transfer that one thread reads from a folder, or appends to it. A direct read
+// is widened to whole pages, and must then still fit in blockstore's bounce buffer of 4 MiB, so that it is one disk request.
+const RunBytes = 4<<20 - 4<<10
 
 // Handover reads payloads straight into a client's memory. It neither decodes nor checks them, since the client does both.
 type Handover struct {
@@ -95,7 +97,8 @@ func (h *Handover) read(ctx context.Context) error {
 // the indexes at which they are cut into runs, from zero to their number.
 func (h *Handover) layOut() (payloads []Payload, entries []*transfer.Entry, runs []int) {
 	payloads, entries = make([]Payload, 0, len(h.loads)), make([]*transfer.Entry, 0, len(h.loads))
-	at, runEnd := uint32(transfer.PayloadStart), uint32(0)
+	at, runBytes := uint32(transfer.PayloadStart), uint32(0)
+	var next blockstore.Place
 	var pinnedSegment uint64
 	for i := range h.loads {
 		l := &h.loads[i]
@@ -106,9 +109,12 @@ func (h *Handover) layOut() (payloads []Payload, entries []*transfer.Entry, runs
 		if l.err != nil || l.Segment != pinnedSegment || int64(l.StoredSize) > h.store.backing.BlockSize() {
 			continue
 		}
-		if at >= runEnd {
-			runs, runEnd = append(runs, len(payloads)), at+RunBytes
+		// Cutting at each gap gives the runs that a save appended. For a remote store, readPayloads reads scattered payloads in
+		// parallel by itself.
+		if len(runs) == 0 || runBytes+l.StoredSize > RunBytes || PlaceOf(l.Block) != next && !h.store.backing.Remote {
+			runs, runBytes = append(runs, len(payloads)), 0
 		}
+		runBytes, next = runBytes+l.StoredSize, placeAfter(l.Block)
 		e := &h.batch.Entries[h.positions[i]]
 		*e = transfer.Entry{
 			At: at, StoredSize: l.StoredSize, PlainSize: l.PlainSize, StoredSum: l.StoredSum, PlainSum: l.PlainSum,

@@ -61,6 +61,10 @@ func bufferSizeFor(payloads []Payload) (size int) {
 	return size
 }
 
+func placeAfter(b index.Block) blockstore.Place {
+	return blockstore.Place{Segment: b.Segment, Offset: b.Offset + int64(b.StoredSize)}
+}
+
 // readPayloads reads adjacent payloads with one call. Payloads that have no memory yet get it from the buffer.
 func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 	pieces := make([][]byte, len(payloads))
@@ -77,7 +81,7 @@ func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 			runs = append(runs, run{first: i})
 		}
 		runs[len(runs)-1].end = i + 1
-		next = blockstore.Place{Segment: p.Segment, Offset: p.Offset + int64(len(p.Bytes))}
+		next = placeAfter(p.Block)
 	}
 
 	errs := make([]error, len(payloads))

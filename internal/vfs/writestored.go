@@ -176,16 +176,19 @@ func (w *storedWrite) cutIntoRuns() (runs [][]int) {
 	positions := make([]int, 0, len(w.blocks))
 	first, bytes := 0, 0
 	for i, e := range w.batch.Entries {
-		if e.Kind == transfer.Stored {
-			positions = append(positions, i)
-			bytes += int(e.StoredSize)
+		if e.Kind != transfer.Stored {
+			continue
 		}
 		// Each append to a remote store costs a request, so its runs are as long as the buffers allow.
-		full := len(positions)-first == w.fs.writeback.loans.maxBuffers || bytes >= blocks.RunBytes && !w.fs.txn.Store.Remote
-		if full || i == len(w.blocks)-1 && bytes > 0 {
+		tooLong := bytes+int(e.StoredSize) > blocks.RunBytes && !w.fs.txn.Store.Remote
+		if tooLong || len(positions)-first == w.fs.writeback.loans.maxBuffers {
 			runs = append(runs, slices.Clip(positions[first:]))
 			first, bytes = len(positions), 0
 		}
+		positions, bytes = append(positions, i), bytes+int(e.StoredSize)
+	}
+	if first < len(positions) {
+		runs = append(runs, positions[first:])
 	}
 	return runs
 }
