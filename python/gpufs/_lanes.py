@@ -9,11 +9,12 @@ import concurrent.futures
 import contextlib
 import ctypes
 import fcntl
+import functools
 import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from gpufs import _kernels, _protocol
 from gpufs._cuda import CudaError, Gpu
@@ -80,14 +81,20 @@ def slot(gpu: Gpu | None = None) -> Iterator[Slot]:
             shared.idle_slots.append(taken)
 
 
-class _Run(Generic[_Item]):
-    """The items of one call of `run`. A lane that starts late finds none, so nothing has to wait for lanes to start."""
+class _Run:
+    """Calls that lanes share. A lane that starts late finds none, so nothing has to wait for lanes to start."""
 
-    def __init__(self, work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
-        self.waiting = collections.deque((work, item) for item in items)
+    def __init__(self, calls: Iterable[Callable[[], None]] = ()) -> None:
+        self.waiting = collections.deque(calls)
         self.errors: list[BaseException] = []
         self._busy: set[int] = set()  # the threads that are in `lane`
         self._changed = threading.Condition()
+
+    def start_lanes(self, count: int) -> None:
+        # If Python is exiting, or the process may have no more threads, fewer lanes do all the work.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(count):
+                _generations[-1].threads.submit(self.lane)
 
     def lane(self) -> None:
         self._busy.add(threading.get_ident())
@@ -104,10 +111,10 @@ class _Run(Generic[_Item]):
 
     def _take_one(self) -> bool:
         try:
-            work, item = self.waiting.popleft()
+            call = self.waiting.popleft()
         except IndexError:
             return False
-        work(item)
+        call()
         return True
 
     def stop(self) -> None:
@@ -120,6 +127,13 @@ class _Run(Generic[_Item]):
             self.stop()
             raise
 
+    def raise_first_error(self) -> None:
+        try:
+            if self.errors:
+                raise self.errors[0]
+        finally:
+            self.errors.clear()
+
 
 def run(
     work: Callable[[_Item], None], items: Iterable[_Item], lanes: int = LANES, first: Callable[[], None] | None = None
@@ -128,13 +142,10 @@ def run(
 
     The caller's own thread calls `first` before it joins the others.
     """
-    shared = _Run(work, items)
+    shared = _Run(functools.partial(work, item) for item in items)
     try:
         try:
-            # If Python is exiting, or the process may have no more threads, fewer lanes do all the work.
-            with contextlib.suppress(RuntimeError):
-                for _ in range(min(lanes, len(shared.waiting)) - 1):
-                    _generations[-1].threads.submit(shared.lane)
+            shared.start_lanes(min(lanes, len(shared.waiting)) - 1)
         finally:
             # The helpers may be waiting for it, even if a signal has interrupted their start.
             if first is not None:
@@ -142,8 +153,41 @@ def run(
         shared.lane()
     finally:
         shared.stop()
-    try:
-        if shared.errors:
-            raise shared.errors[0]
-    finally:
-        shared.errors.clear()
+    shared.raise_first_error()
+
+
+class Errands:
+    """Calls that go on in the background, a few at a time. The owner must end them, with `finish` or `cancel`."""
+
+    def __init__(self, limit: int) -> None:
+        self._turns = threading.Semaphore(limit)
+        self._run = _Run()
+        self._all_held = contextlib.ExitStack()
+
+    def offer(self, call: Callable[[], None], held: contextlib.ExitStack) -> bool:
+        """Starts the call and returns true, unless too many are running. The call then takes over the contents of `held`."""
+        if self._run.errors or not self._turns.acquire(blocking=False):
+            return False
+        held.callback(self._turns.release)
+        taken = self._all_held.enter_context(held.pop_all())
+
+        def call_and_release() -> None:
+            with taken:
+                call()
+
+        self._run.waiting.append(call_and_release)
+        self._run.start_lanes(1)
+        return True
+
+    def finish(self) -> None:
+        """Waits for all the calls, and raises the first of their errors."""
+        try:
+            self._run.lane()
+        finally:
+            self.cancel()
+        self._run.raise_first_error()
+
+    def cancel(self) -> None:
+        """Waits for the calls that are running, and drops the others."""
+        with self._all_held:
+            self._run.stop()

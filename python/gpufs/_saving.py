@@ -1,17 +1,18 @@
 """Writes a whole file from memory: directly where that is possible, and otherwise the ordinary way.
 
 Each chunk is first *staged* in a slot, as payloads or as plain bytes, and then *delivered* to the file. An asynchronous save
-keeps all staged chunks in host memory in between.
+returns once all chunks are staged, and keeps in host memory those that it could not deliver meanwhile.
 """
 
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import logging
 import mmap
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ from gpufs._workspace import Workspaces
 
 # The background of an asynchronous save leaves most cores, and most of Python's time, to the program.
 _BACKGROUND_LANES = 4
+# This many chunks are on their way to the file while an asynchronous save stages the others. More would slow the staging.
+_EARLY_CHUNKS = 2
 _MADV_WIPEONFORK = 18
 _MAP_NORESERVE = 0x4000
 
@@ -68,17 +71,17 @@ class _Stager:
         for index in sizes:
             framework.wait(index)
 
-    @contextlib.contextmanager
-    def staged(self, chunk: Chunk) -> Iterator[tuple[_Staged, Slot]]:
+    def stage(self, chunk: Chunk, held: contextlib.ExitStack) -> tuple[_Staged, Slot]:
+        """Returns a slot with the chunk in it. The slot is lent until `held` is closed."""
         sizes = _extents.bytes_on_each_gpu(chunk.extents)
         index = max(sizes, key=sizes.__getitem__, default=self._usual_gpu)
-        with _lanes.slot(None if index is None else _cuda.gpu_at(index)) as slot:
-            staged = self._compress(index, chunk, slot) if index is not None and index in self._workspaces else None
-            if staged is None:
-                _copy_to_slot(chunk, chunk.extents, slot)
-                staged = _Staged(chunk.start, chunk.length, 0)
-            self._tally.add(chunk.length, staged.size, direct=staged.blocks > 0)
-            yield staged, slot
+        slot = held.enter_context(_lanes.slot(None if index is None else _cuda.gpu_at(index)))
+        staged = self._compress(index, chunk, slot) if index is not None and index in self._workspaces else None
+        if staged is None:
+            _copy_to_slot(chunk, chunk.extents, slot)
+            staged = _Staged(chunk.start, chunk.length, 0)
+        self._tally.add(chunk.length, staged.size, direct=staged.blocks > 0)
+        return staged, slot
 
     def _compress(self, gpu: int, chunk: Chunk, slot: Slot) -> _Staged | None:
         # What is on another GPU goes through the host, since GPUs cannot always reach each other's memory.
@@ -134,8 +137,8 @@ def save(path: str | os.PathLike[str], extents: Sequence[Extent], framework: Fra
         stager = _Stager(file, extents, framework, tally, cleanup)
 
         def write(chunk: Chunk) -> None:
-            with stager.staged(chunk) as (staged, slot):
-                _deliver(file, stager.block_size, staged, slot)
+            with contextlib.ExitStack() as held:
+                _deliver(file, stager.block_size, *stager.stage(chunk, held))
 
         _lanes.run(write, stager.chunks)
     publish_in_order(file)
@@ -144,8 +147,8 @@ def save(path: str | os.PathLike[str], extents: Sequence[Extent], framework: Fra
 class _Backlog:
     """The staged chunks of an asynchronous save. It holds nothing of the caller's, and nothing on a GPU."""
 
-    def __init__(self, stager: _Stager) -> None:
-        self._block_size = stager.block_size
+    def __init__(self, stager: _Stager, file: NewFile, early: _lanes.Errands) -> None:
+        self._block_size, self._early = stager.block_size, early
         # Only the part that is used costs memory. Huge pages make filling it several times faster.
         size = _extents.round_up(stager.size + 1, mmap.PAGESIZE)
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -157,7 +160,10 @@ class _Backlog:
         self._chunks: list[tuple[_Staged, bytes, npt.NDArray[np.uint8]]] = []
 
         def keep(chunk: Chunk) -> None:
-            with stager.staged(chunk) as (staged, slot):
+            with contextlib.ExitStack() as held:
+                staged, slot = stager.stage(chunk, held)
+                if early.offer(functools.partial(_deliver, file, self._block_size, staged, slot), held):
+                    return
                 with self._lock:
                     room, self._free = self._free[: staged.size], self._free[staged.size :]
                 ctypes.memmove(room.ctypes.data, slot.payloads_address, staged.size)
@@ -176,6 +182,7 @@ class _Backlog:
                 _deliver(file, self._block_size, staged, slot)
 
         try:
+            self._early.finish()
             _lanes.run(write, range(len(self._chunks)), _BACKGROUND_LANES)
         finally:
             del self._chunks, self._free
@@ -208,15 +215,18 @@ def save_later(
         if _atomic.unfinished.get(file.path) is future:
             del _atomic.unfinished[file.path]
 
-    with file.discarded_on_error():
+    with file.discarded_on_error(), contextlib.ExitStack() as on_error:
+        early = _lanes.Errands(_EARLY_CHUNKS)
+        on_error.callback(early.cancel)
         with contextlib.ExitStack() as cleanup:
-            backlog = _Backlog(_Stager(file, extents, framework, tally, cleanup))
+            backlog = _Backlog(_Stager(file, extents, framework, tally, cleanup), file, early)
         earlier = _atomic.unfinished.get(file.path)
         if threading.main_thread().is_alive():
             threading.Thread(target=finish, args=(backlog, earlier), name="gpufs-save", daemon=False).start()
         else:
             # Python is exiting, and would not wait for a new thread.
             finish(backlog, earlier)
+        on_error.pop_all()
     _atomic.unfinished[file.path] = future
     future.add_done_callback(forget)
     return future

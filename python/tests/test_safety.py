@@ -2,8 +2,10 @@
 
 import errno
 import gc
+import itertools
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import threading
@@ -17,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import gpufs
 import rig
 import samples
-from gpufs import _saving
+from gpufs import _lanes, _saving
 from rig import BLOCK
 from samples import assert_same
 
@@ -149,6 +151,80 @@ def test_an_asynchronous_save_has_the_tensors_as_they_were(shared, folder, devic
     gate.set()
     assert future.result().direct == on_mount
     assert_same(getattr(gpufs.torch, names[1])(path, device), samples.packed(device), device=device)
+
+
+def assert_no_slot_is_lent():
+    assert _lanes._generations[-1].free_slots._value == _lanes.LANES
+
+
+@pytest.fixture
+def stalled_store(monkeypatch):
+    """Holds back every write of a chunk, until it is set. `waiting` lists the chunks that have got that far."""
+    ended, deliver = threading.Event(), _saving._deliver
+    ended.waiting = queue.SimpleQueue()
+
+    def deliver_late(*arguments):
+        ended.waiting.put(arguments)
+        assert ended.wait(60)
+        deliver(*arguments)
+
+    monkeypatch.setattr(_saving, "_deliver", deliver_late)
+    yield ended
+    ended.set()
+
+
+def test_an_asynchronous_save_starts_writing_early_but_never_waits_for_the_store(shared, device, stalled_store, gate):
+    state = {"a": samples.gaussian(30 * BLOCK, device=device)}
+    want = {"a": state["a"].clone()}
+    future = gpufs.torch.async_save_file(state, shared / "stalled")
+    state["a"].zero_()
+    for _ in range(_saving._EARLY_CHUNKS):
+        stalled_store.waiting.get(timeout=60)
+    assert stalled_store.waiting.empty() and not future.done()
+    stalled_store.set()
+    gate.set()
+    assert future.result().direct
+    assert_same(stock.load_file(shared / "stalled", str(device)), want)
+    assert_no_slot_is_lent()
+
+
+def test_an_early_write_that_fails_fails_the_save(mount, device, monkeypatch):
+    deliver, turns = _saving._deliver, itertools.count()
+
+    def fail_once(*arguments):
+        if next(turns) == 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        deliver(*arguments)
+
+    (mount / "file").write_bytes(b"old")
+    monkeypatch.setattr(_saving, "_deliver", fail_once)
+    future = gpufs.torch.async_save_file({"a": samples.gaussian(30 * BLOCK, device=device)}, mount / "file")
+    assert future.exception().errno == errno.ENOSPC
+    assert (mount / "file").read_bytes() == b"old"
+    assert_no_slot_is_lent()
+
+
+def test_an_interrupted_save_closes_its_file_only_after_the_early_writes(mount, device, stalled_store, monkeypatch):
+    stage, turns, descriptors = _saving._Stager.stage, itertools.count(), []
+
+    def stage_one(*arguments):
+        turn = next(turns)
+        if turn == 0:
+            return stage(*arguments)
+        if turn == 1:
+            threading.Timer(0.3, end_the_stall, stalled_store.waiting.get(timeout=60)[:1]).start()
+        raise KeyboardInterrupt
+
+    def end_the_stall(file):
+        descriptors.append(file.descriptor)
+        stalled_store.set()
+
+    monkeypatch.setattr(_saving._Stager, "stage", stage_one)
+    with pytest.raises(KeyboardInterrupt):
+        gpufs.torch.async_save_file({"a": samples.gaussian(30 * BLOCK, device=device)}, mount / "file")
+    assert descriptors[0] >= 0
+    assert open_files_under(mount.path) == 0 and not os.listdir(mount.path)
+    assert_no_slot_is_lent()
 
 
 @pytest.mark.parametrize("second", ["save", "async_save"])
