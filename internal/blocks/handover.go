@@ -49,17 +49,11 @@ func (h *Handover) Wait(ctx context.Context) error {
 		return h.read(ctx)
 	}
 	// A remote store can stall, so it is read in the background, and the caller can stop waiting.
-	var err error
-	done, release := make(chan struct{}), h.batch.Hold()
-	h.store.background.Go(func() {
-		defer close(done)
+	release := h.batch.Hold()
+	return wait.InBackground(ctx, &h.store.background, func() error {
 		defer release()
-		err = h.read(ctx)
+		return h.read(ctx)
 	})
-	if err := wait.For(ctx, done); err != nil {
-		return err
-	}
-	return err
 }
 
 func (h *Handover) read(ctx context.Context) error {

@@ -68,27 +68,19 @@ func (m *Manager) syncThrough(ctx context.Context, number uint64, done <-chan st
 	if !locked {
 		return m.Failure()
 	}
-	commit := func() {
+	commit := func() error {
 		defer m.committing.Unlock()
 		if m.durableEpoch.Load() < number {
 			_ = m.commitLocked(nil) // the only error is Failure
 		}
+		return m.Failure()
 	}
 	if !m.Store.Remote {
 		// Committing in the caller's goroutine saves a thread switch, which is much of a small fsync's time.
-		commit()
-		return m.Failure()
+		return commit()
 	}
 	// A remote store can stall, and the caller must be able to stop waiting.
-	finished := make(chan struct{})
-	m.remoteCommits.Go(func() {
-		commit()
-		close(finished)
-	})
-	if err := wait.For(ctx, finished); err != nil {
-		return err
-	}
-	return m.Failure()
+	return wait.InBackground(ctx, &m.remoteCommits, commit)
 }
 
 // Commit commits the current epoch, even if it is empty, together with the changes that edit makes. The context can end

@@ -24,6 +24,21 @@ func For(ctx context.Context, closed <-chan struct{}) error {
 	}
 }
 
+// InBackground runs work in a goroutine of the group, and returns its result. If the context ends first, it returns the
+// context's error, and the work goes on.
+func InBackground(ctx context.Context, group *sync.WaitGroup, work func() error) error {
+	var result error
+	finished := make(chan struct{})
+	group.Go(func() {
+		defer close(finished)
+		result = work()
+	})
+	if err := For(ctx, finished); err != nil {
+		return err
+	}
+	return result
+}
+
 // Mutex is a lock that may be held during slow work. Waiters get it in order of arrival, and any goroutine may unlock
 // it. The zero value is unlocked.
 type Mutex struct {
