@@ -1,6 +1,7 @@
 """Other users, containers, other processes, and the other features of a mount."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -36,6 +37,33 @@ def test_another_user_gets_what_the_permissions_allow(mount):
     rig.run(rig.python(code), cwd=mount.path)
     assert (mount / "theirs").stat().st_uid == 65534
     assert (mount / "theirs").read_bytes() == rig.weights(SIZE).tobytes()
+
+
+@pytest.mark.root
+def test_an_ordinary_users_own_mount(folder):
+    """The daemon has no privileges here. It reaches the memory of its own user's programs, and of nobody else's."""
+    os.chown(folder, 65534, 65534)
+    shutil.copy(os.environ["GPUFS_BINARY"], folder / "gpufs")
+    # Distributions let everyone open the FUSE device, and containers often do not. The namespace gets its own.
+    enter = """
+        mkdir etc; mount -t tmpfs none etc; mknod -m 666 etc/fuse c 10 229; echo user_allow_other > etc/fuse.conf
+        mount --bind etc/fuse /dev/fuse; mount --bind etc/fuse.conf /etc/fuse.conf
+        as_user() { setpriv --reuid 65534 --regid 65534 --clear-groups env HOME="$PWD" "$@"; }
+        as_user mkdir mnt; as_user ./gpufs mount -o engine=cpu,allow_other store mnt
+        trap 'as_user ./gpufs unmount mnt' EXIT
+        "$@"
+    """
+    code = f"""{ROUND_TRIP}
+    import ctypes
+    data = rig.weights({SIZE}, 1)
+    gpufs.write("mnt/roots", rig.to_gpu(data))
+    assert "cannot reach" in gpufs.last_transfer().reason
+    gpufs._kernels._modules()  # everything is imported while that is still allowed
+    os.setgroups([]), os.setgid(65534), os.setuid(65534)
+    ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # PR_SET_DUMPABLE, as if that user had started the program
+    round_trip("mnt/own")
+    """
+    rig.run(rig.python(code, prefix=["unshare", "--mount", "sh", "-ec", enter, "-"]), cwd=folder)
 
 
 @pytest.mark.root
