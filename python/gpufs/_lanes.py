@@ -22,6 +22,8 @@ from gpufs._cuda import CudaError, Gpu
 LANES = 12
 # This is enough blocks to fill a large GPU. The daemon spreads each chunk over several cores.
 CHUNK_BYTES = 32 << 20
+# An errand holds a slot even while it waits for a thread, so the errands of a whole process must leave most slots free.
+MAX_ERRANDS = 2
 
 _Item = TypeVar("_Item")
 
@@ -57,6 +59,7 @@ class _Shared:
         self.threads = concurrent.futures.ThreadPoolExecutor(8 * LANES, "gpufs")
         self.free_slots = threading.Semaphore(LANES)
         self.idle_slots: list[Slot] = []
+        self.errand_turns = threading.Semaphore(MAX_ERRANDS)
 
 
 # The last is this process's. The others belong to its ancestors, whose slots a child must neither use nor unmap.
@@ -107,7 +110,7 @@ class _Run:
         finally:
             with self._changed:
                 self._busy.discard(threading.get_ident())
-                self._changed.notify()
+                self._changed.notify_all()
 
     def _take_one(self) -> bool:
         try:
@@ -159,8 +162,8 @@ def run(
 class Errands:
     """Calls that go on in the background, a few at a time. The owner must end them, with `finish` or `cancel`."""
 
-    def __init__(self, limit: int) -> None:
-        self._turns = threading.Semaphore(limit)
+    def __init__(self) -> None:
+        self._turns = _generations[-1].errand_turns
         self._run = _Run()
         self._all_held = contextlib.ExitStack()
 
@@ -184,10 +187,14 @@ class Errands:
         try:
             self._run.lane()
         finally:
-            self.cancel()
+            self._end()
         self._run.raise_first_error()
 
     def cancel(self) -> None:
-        """Waits for the calls that are running, and drops the others."""
+        """Waits for the calls that are running, and drops the others. If another thread is in `finish`, that raises."""
+        self._run.errors.append(concurrent.futures.CancelledError("the call was interrupted"))
+        self._end()
+
+    def _end(self) -> None:
         with self._all_held:
             self._run.stop()

@@ -28,8 +28,6 @@ from gpufs._workspace import Workspaces
 
 # The background of an asynchronous save leaves most cores, and most of Python's time, to the program.
 _BACKGROUND_LANES = 4
-# This many chunks are on their way to the file while an asynchronous save stages the others. More would slow the staging.
-_EARLY_CHUNKS = 2
 _MADV_WIPEONFORK = 18
 _MAP_NORESERVE = 0x4000
 
@@ -216,7 +214,7 @@ def save_later(
             del _atomic.unfinished[file.path]
 
     with file.discarded_on_error(), contextlib.ExitStack() as on_error:
-        early = _lanes.Errands(_EARLY_CHUNKS)
+        early = _lanes.Errands()
         on_error.callback(early.cancel)
         with contextlib.ExitStack() as cleanup:
             backlog = _Backlog(_Stager(file, extents, framework, tally, cleanup), file, early)

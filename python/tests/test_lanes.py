@@ -1,3 +1,5 @@
+import concurrent.futures
+import contextlib
 import signal
 import threading
 import time
@@ -54,3 +56,34 @@ def test_ctrl_c_returns_only_when_no_work_is_running():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert done == ["a"]
+
+
+def offer_with_a_slot(errands, call):
+    with contextlib.ExitStack() as held:
+        held.enter_context(_lanes.slot())
+        return errands.offer(call, held)
+
+
+def test_errands_that_get_no_thread_leave_most_slots_free(monkeypatch):
+    """Their owners need slots before they come to `finish`. The pool may be full of lanes that wait for slots too."""
+    monkeypatch.setattr(_lanes._generations[-1].threads, "submit", lambda lane: None)
+    owners, done = [_lanes.Errands() for _ in range(_lanes.LANES)], []
+    accepted = [offer_with_a_slot(owner, lambda: done.append(1)) for owner in owners]
+    for owner in owners:
+        owner.finish()
+    assert sum(accepted) == len(done) == _lanes.MAX_ERRANDS
+
+
+def test_errands_that_are_cancelled_while_another_thread_finishes_them():
+    errands, started, stall = _lanes.Errands(), threading.Event(), threading.Event()
+    assert offer_with_a_slot(errands, lambda: (started.set(), stall.wait(60)))
+    assert started.wait(60)
+    cancelling = threading.Thread(target=errands.cancel, daemon=True)
+    cancelling.start()
+    while not errands._run.errors:
+        time.sleep(0.01)
+    threading.Timer(0.2, stall.set).start()
+    with pytest.raises(concurrent.futures.CancelledError):
+        errands.finish()
+    cancelling.join(60)
+    assert not cancelling.is_alive()

@@ -178,7 +178,7 @@ def test_an_asynchronous_save_starts_writing_early_but_never_waits_for_the_store
     want = {"a": state["a"].clone()}
     future = gpufs.torch.async_save_file(state, shared / "stalled")
     state["a"].zero_()
-    for _ in range(_saving._EARLY_CHUNKS):
+    for _ in range(_lanes.MAX_ERRANDS):
         stalled_store.waiting.get(timeout=60)
     assert stalled_store.waiting.empty() and not future.done()
     stalled_store.set()
