@@ -13,7 +13,7 @@ import (
 	"github.com/gpufs/gpufs/internal/transfer"
 )
 
-// RunBytes is the most stored bytes of a direct transfer that one thread reads from a folder, or appends to it. A direct read
+// RunBytes is the most stored bytes of a direct transfer that one thread reads, or appends to a folder. A direct read
 // is widened to whole pages, and must then still fit in blockstore's bounce buffer of 4 MiB, so that it is one disk request.
 const RunBytes = 4<<20 - 4<<10
 

@@ -20,9 +20,10 @@ type bufferLoans struct {
 
 func newBufferLoans(memory *blocks.Memory, blockSize int, remote bool) bufferLoans {
 	const minTurns, minLocalTurns = 2, 8
+	// A payload takes a whole buffer, however small it is, so a loan is about twice as large as a run.
+	const usualLoanBytes = 8 << 20
 	lendable := len(memory.WriteBuffers) / 2
-	// A payload takes a whole buffer, however small it is.
-	loanBytes := min(2*blocks.RunBytes, lendable/minTurns)
+	loanBytes := min(usualLoanBytes, lendable/minTurns)
 	// A local append keeps a core busy. More of them would be no faster, and would enlarge the reserve with their claims.
 	turns := min(lendable/loanBytes, max(runtime.GOMAXPROCS(0), minLocalTurns))
 	if remote {
