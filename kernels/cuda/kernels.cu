@@ -35,7 +35,7 @@
   X(zstd_decode, (decode_batch<ZstdDecoder, kZstd>), kRoundThreads, 4, ZstdDecoder::Shared, 0) \
   ENCODER(X, deflate_encode_wide, Wide, DeflateEncoder) \
   ENCODER(X, deflate_encode_narrow, Narrow, DeflateEncoder) \
-  X(deflate_decode, (decode_batch<DeflateDecoder, kDeflate>), kRoundThreads, 4, DeflateDecoder::Shared, 0) \
+  X(deflate_decode, deflate_decode_batch, kInflateThreads, 4, DeflateDecoder::Shared, 0) \
   X(join, join_batch, kMatchThreads, 1, JoinShared, 0) \
   X(pack, pack_batch<false>, kPackThreads, 1, PackShared, 0) \
   X(verify, verify_batch, kCrcThreads, 1, CrcShared, 0) \
