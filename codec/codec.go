@@ -15,9 +15,10 @@ package codec
 import (
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"slices"
 	"strings"
+
+	"github.com/gpufs/gpufs/internal/sys/crc"
 )
 
 // MaxBlockSize is the maximum number of plain bytes in a block. At this size, a block and its hash chains just fit in a
@@ -96,10 +97,8 @@ func (s Setting) Check() error {
 	return nil
 }
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
-
 // Checksum returns the CRC-32C of data. Both of a block's checksums are of this kind.
-func Checksum(data []byte) uint32 { return crc32.Checksum(data, castagnoli) }
+func Checksum(data []byte) uint32 { return crc.Sum(data) }
 
 // ErrDamaged means that a block's payload does not decode to the data that was written. Block.Err wraps it.
 var ErrDamaged = errors.New("damaged block")

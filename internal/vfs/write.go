@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/sys/crc"
 	"github.com/gpufs/gpufs/internal/sys/parallel"
 	"github.com/gpufs/gpufs/internal/txn"
 )
@@ -81,18 +82,17 @@ func (fs *FS) copyWholeBlocks(data []byte, offset int64, p *partialBlocks) []*di
 		}
 	}
 
-	// A lone writer is limited by one core's memory bandwidth while the other cores are idle, so they help it.
+	// A lone writer is limited by one core's memory bandwidth while the other cores are idle, so they help it. A copy that bypasses
+	// the cache is done in about the time that it would take to wake them.
 	const bytesPerCore, fewWriters = 256 << 10, 2
 	blocksPerCore := bytesPerCore / int(fs.blockSize)
-	if fs.copying.Add(1) > fewWriters {
+	if fs.copying.Add(1) > fewWriters || crc.AppendIsOnePass() {
 		blocksPerCore = len(whole) + 1
 	}
 	defer fs.copying.Add(-1)
 	parallel.For(len(whole), blocksPerCore, func(i int) {
 		if b := whole[i]; b.hasChecksum {
-			b.data = append(b.data, plain(i)...)
-			// The block is in the CPU's cache now.
-			b.stored.PlainSum = codec.Checksum(b.data)
+			b.data, b.stored.PlainSum = crc.Append(b.data, plain(i))
 		}
 	})
 	return whole
