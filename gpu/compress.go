@@ -9,6 +9,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/cuda/launch"
+	"github.com/gpufs/gpufs/internal/sys/crc"
 	"github.com/gpufs/gpufs/internal/sys/parallel"
 )
 
@@ -57,9 +58,7 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 
 	var packed int
 	err := l.run(func() {
-		for _, t := range transfers {
-			l.copyUp(l.batch.Plain+cuda.Pointer(t.at), t.host)
-		}
+		l.uploadPlain(transfers)
 		l.compute(len(jobs), func(batch launch.Batch) {
 			batch.Bases = batch.Plain + cuda.Pointer(size)
 			l.encodeAndVerify(batch, setting)
@@ -84,9 +83,10 @@ func (l *lane) compress(blocks []codec.Block, setting codec.Setting) (int, error
 			return
 		}
 		b.Codec, b.Filter, b.StoredSum = job.Codec, job.Filter, job.PayloadSum()
-		b.Stored = append(b.Room(), l.staging[job.StoredAt:][:job.StoredLength]...)
+		var sum uint32
+		b.Stored, sum = crc.Append(b.Room(), l.staging[job.StoredAt:][:job.StoredLength])
 		allowed := b.Codec == setting.Codec || b.Codec == codec.Float && setting.Floats || b.Codec == codec.Delta && hasBase(*b)
-		if !allowed || codec.Checksum(b.Stored) != b.StoredSum {
+		if !allowed || sum != b.StoredSum {
 			changed.Store(true)
 		}
 	})

@@ -19,14 +19,23 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 	if err := codec.CheckSizes(blocks); err != nil {
 		return err
 	}
-	var encoded []*codec.Block
+	encoded, storedSize := make([]*codec.Block, 0, len(blocks)), 0
 	for i := range blocks {
 		if b := &blocks[i]; e.canDecode(b) {
-			encoded = append(encoded, b)
+			encoded, storedSize = append(encoded, b), storedSize+len(b.Stored)
 		} else if err := (codec.CPU{}).Decompress(blocks[i : i+1]); err != nil {
 			return err
 		}
 	}
+	// The payloads are checked first, and the plain bytes last, so that neither check holds a lane.
+	parallel.For(len(encoded), grain(len(encoded), storedSize), func(i int) {
+		b := encoded[i]
+		b.Err = nil
+		if codec.Checksum(b.Stored) != b.StoredSum {
+			b.Err = codec.ErrStoredSum
+		}
+	})
+	encoded = slices.DeleteFunc(encoded, func(b *codec.Block) bool { return b.Err != nil })
 	if len(encoded) == 0 {
 		return context.Cause(e.alive)
 	}
@@ -51,9 +60,8 @@ func (e *Engine) Decompress(blocks []codec.Block) error {
 		return context.Cause(e.alive)
 	}
 
-	// The plain checksums are verified last, so that this work does not hold a lane.
 	encoded = slices.DeleteFunc(encoded, func(b *codec.Block) bool { return b.Unchecked || b.Err != nil })
-	parallel.For(len(encoded), 8*grain(1, codec.MaxBlockSize), func(i int) {
+	parallel.For(len(encoded), 4*grain(1, codec.MaxBlockSize), func(i int) {
 		if b := encoded[i]; codec.Checksum(b.Plain) != b.PlainSum {
 			b.Err = codec.ErrPlainSum
 		}
@@ -75,7 +83,7 @@ func baseOf(b *codec.Block) []byte {
 	return nil
 }
 
-// decompress decodes blocks, which must fit in the lane. It makes every check except that of the plain checksum.
+// decompress decodes blocks, which must fit in the lane. It verifies neither of their checksums.
 func (l *lane) decompress(blocks []*codec.Block) error {
 	if len(blocks) == 0 {
 		return nil
@@ -105,19 +113,7 @@ func (l *lane) decompress(blocks []*codec.Block) error {
 		storedSize += launch.Align(len(b.Stored))
 	}
 	uploads := plan(inputs, toDevice, l.engine.options.Pinned, l.staging)
-	places, bases := stagingPlaces(uploads, len(inputs)), len(inputs)-len(blocks)
-	parallel.For(len(blocks), grain(len(blocks), storedSize), func(i int) {
-		if i < bases {
-			copy(places[i], inputs[i])
-		}
-		// The checksum follows the copy at once, while the payload is in the CPU's cache.
-		b := blocks[i]
-		copy(places[bases+i], b.Stored)
-		b.Err = nil
-		if codec.Checksum(b.Stored) != b.StoredSum {
-			b.Err, jobs[i].Status = codec.ErrStoredSum, launch.Damaged
-		}
-	})
+	copyEach(stagingPlaces(uploads, len(inputs)), inputs)
 	transfers := plan(pieces, toHost, l.engine.options.Pinned, l.staging)
 
 	// The copy into the callers' memory must not start after a timeout has returned that memory to them. The driver
@@ -155,7 +151,7 @@ func (l *lane) decompress(blocks []*codec.Block) error {
 
 	copyEach(pieces, stagingPlaces(transfers, len(pieces)))
 	for i, b := range blocks {
-		if b.Err == nil && jobs[i].Status != launch.Done {
+		if jobs[i].Status != launch.Done {
 			b.Err = codec.ErrStream
 		}
 	}

@@ -11,8 +11,8 @@
 //
 // # Locks
 //
-// A lane belongs to the goroutine that received it from Engine.free, and needs no lock. The only mutex is that of the
-// queue of blocks to decode. It is never held during a driver call.
+// A lane belongs to the goroutine that received it from Engine.free, and needs no lock. The only mutexes are those of the
+// queue of blocks to decode and of the burst. Neither is held during a driver call, or together with the other.
 //
 // # Invariants
 //
@@ -74,6 +74,7 @@ type Engine struct {
 	lanes    []*lane
 	free     chan *lane
 	decodes  decodeQueue
+	burst    burst
 	counters counters
 
 	// alive is cancelled, with the cause, when the Engine fails or is closed.

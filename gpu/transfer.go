@@ -53,7 +53,7 @@ func plan(pieces [][]byte, to direction, pinned, staging []byte) (transfers []tr
 // grain returns the grain for parallel.For when it copies pieces that total size bytes: the number of pieces that makes
 // it worth waking another core.
 func grain(pieces, size int) int {
-	const bytesPerCore = 512 << 10
+	const bytesPerCore = 1 << 20
 	return max(pieces*bytesPerCore/max(size, 1), 1)
 }
 
