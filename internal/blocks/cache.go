@@ -91,6 +91,9 @@ func (c *cache) acquire(parts []Part) (missing []load) {
 		}
 		p.entry = c.add(p.Block, previous, len(parts)-i)
 		if p.entry != nil {
+			if missing == nil {
+				missing = make([]load, 0, len(parts)-i)
+			}
 			previous = p.entry.slot
 			missing = append(missing, load{Ref: p.Ref, entry: p.entry})
 		}

@@ -108,6 +108,9 @@ func (f *File) startRead(room []byte, offset int64) (Loan, error) {
 		if c.data != nil {
 			copy(room[from:to], c.data[from-start:])
 		} else {
+			if parts == nil {
+				parts = make([]blocks.Part, 0, blocksIn(int64(len(room)-start), fs.blockSize))
+			}
 			parts = append(parts, blocks.Part{Ref: c.stored, Skip: from - start, Length: to - from, At: from})
 		}
 		return nil

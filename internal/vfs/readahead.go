@@ -1,6 +1,7 @@
 package vfs
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -13,8 +14,9 @@ const (
 	maxWindow = 48 << 20
 	// remoteWindowFactor widens the window over a network, to have more requests in flight.
 	remoteWindowFactor = 4
-	// deltaWindowFactor does so for deltas, since a step then takes a round trip to the engine for its bases too.
-	deltaWindowFactor = 2
+	// deepWindowFactor does so, with steps of the same size, for deltas, since a step then takes a round trip to the engine for its
+	// bases too. It also applies to a reader that has read that much already, so that the disk stays busy while steps are decoded.
+	deepWindowFactor = 2
 	// The window is refilled in this many steps. Each should be large enough for the GPU.
 	stepsPerWindow = 4
 	// Over a network, the window grows by this much for each byte that was read. All requests share the link, so a window that
@@ -120,8 +122,8 @@ func (a *readAhead) nextStep(fs *FS, read byteRange, size int64) []byteRange {
 	}
 	from := r.fetchedTo
 	r.fetchedTo += min(r.window-ahead, factor*maxWindow/stepsPerWindow, size-from)
-	if a.hasDeltas.Load() {
-		factor = max(factor, deltaWindowFactor)
+	if a.hasDeltas.Load() || r.length() >= deepWindowFactor*maxWindow {
+		factor = max(factor, deepWindowFactor)
 	}
 	r.window = min(2*r.window, factor*maxWindow)
 	return a.runs.unread(byteRange{from, r.fetchedTo}, r)
@@ -132,6 +134,7 @@ func (f *File) prefetch(ranges []byteRange) (hasDeltas bool) {
 	defer f.node.mu.RUnlock()
 	var parts []blocks.Part
 	for _, r := range ranges {
+		parts = slices.Grow(parts, int(blocksIn(r.length(), f.fs.blockSize))+1)
 		// If this fails, a read that gets as far fails in the same way.
 		_ = f.fs.visit(f.node, f.fs.blocksOf(r.start, r.end), func(c content) error {
 			if c.data == nil {

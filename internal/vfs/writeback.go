@@ -17,7 +17,7 @@ import (
 )
 
 // burstBatches is how many batches must be waiting before an idle engine is started. Running them in parallel costs the
-// GPU's other users less than running them one after another.
+// GPU's other users less than running them one after another. A remote store does not wait, because its link would be idle meanwhile.
 const burstBatches = 3
 
 // Only a GPU and a remote store need large batches. Without either, writeback is eager: compressing and the disk's own work then
@@ -196,7 +196,7 @@ func (w *writeback) nextBatch() (batch []*dirtyBlock, slab []byte) {
 		return nil, nil
 	}
 	enough := w.batchBlocks
-	if w.isIdle() {
+	if w.isIdle() && !w.txn.Store.Remote {
 		enough *= burstBatches
 	}
 	if w.eager.Load() && blocks.BatchesInFlight-len(w.slabs) < eagerBatches {
@@ -271,11 +271,7 @@ func (w *writeback) storeAtOnce(batch []*dirtyBlock, slab []byte) error {
 	if err != nil {
 		return err
 	}
-	appendPayloads := w.txn.Blocks.Append
-	if isLast && w.endsCommit(batch) {
-		appendPayloads = w.txn.Blocks.AppendAwaited
-	}
-	if _, err := appendPayloads(payloads, blockstore.Promised); err != nil {
+	if _, err := w.txn.Blocks.AppendBatch(payloads, blockstore.Promised, isLast && w.endsCommit(batch)); err != nil {
 		return err
 	}
 	buffers := make([][]byte, len(batch))

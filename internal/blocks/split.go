@@ -7,12 +7,15 @@ import (
 	"github.com/gpufs/gpufs/internal/sys/parallel"
 )
 
-// AppendAwaited is Append for the last batch that a commit waits for. One connection to a remote store is much slower than
-// the link, so it uploads them as several segments at once. Other batches are not split, because every segment costs requests,
-// and their uploads overlap anyway.
-func (s *Store) AppendAwaited(payloads []Payload, priority blockstore.Priority) ([]blockstore.Place, error) {
-	// Sending less than minShareBytes takes no longer than starting a request.
-	const minShareBytes, maxShares = 2 << 20, 4
+// AppendBatch is Append for a batch of writeback. One connection to a remote store is much slower than the link, so it may upload
+// the payloads as several segments at once. Every segment costs requests, so only the last batch that a commit awaits is split finely.
+// Any other is halved if it is large, or its upload would end well after that of the last.
+func (s *Store) AppendBatch(payloads []Payload, priority blockstore.Priority, isAwaited bool) ([]blockstore.Place, error) {
+	minShareBytes, maxShares := 4<<20, 2
+	if isAwaited {
+		// Sending less than this takes no longer than starting a request.
+		minShareBytes, maxShares = 2<<20, 4
+	}
 	total := 0
 	for i := range payloads {
 		total += len(payloads[i].Bytes)
