@@ -107,6 +107,19 @@ func TestGPUAndBucketGetWholeBatches(t *testing.T) {
 	}
 }
 
+func TestBucketUploadsLargeBatchesInHalvesWithoutWaitingForMore(t *testing.T) {
+	const batch = roomyBudget / 32
+	disk, data := memdisk.NewWriteOnce(1<<30), sample.Random.Make(1, batch)
+	r := openWritebackRig(t, disk, roomyBudget, &batchCounter{isGPU: true})
+	require.NoError(t, r.write("file", 0, data))
+	require.Eventually(t, func() bool { return r.Activity().BufferedBytes == 0 }, time.Minute, time.Millisecond)
+	segments, err := disk.List(blockstore.Segment, 0)
+	require.NoError(t, err)
+	require.Len(t, segments, 2)
+	r.remount()
+	r.requireHas("file", data)
+}
+
 // flushAhead writes a file, and returns once the first flush of a segment has got the given result. It makes no commit.
 func flushAhead(t *testing.T, result error) (r *rig, data []byte) {
 	r, data = openWritebackRig(t, memdisk.New(1<<30), roomyBudget, codec.CPU{}), sample.Random.Make(1, 9<<20)

@@ -2,7 +2,6 @@ package vfs
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"sync"
 
@@ -35,6 +34,7 @@ type frozenNode struct {
 	inode               index.Inode
 	layer               *layer
 	deleted, reclaiming bool
+	blocks              []numberedBlock // those of the layer, in order; dirtySet.sort sets it
 }
 
 // Freeze implements txn.Files. It submits the epoch's open blocks, and moves each dirty layer down to become the frozen
@@ -49,7 +49,7 @@ func (fs *FS) Freeze() txn.FrozenFiles {
 		n.mu.Lock()
 		fs.writeback.submit(n.dirty.openBlocks()...)
 		n.frozen, n.dirty, n.dirtyIn = n.dirty, nil, nil
-		set.frozen[i] = frozenNode{n, n.inode, n.frozen, n.deleted, n.reclaiming}
+		set.frozen[i] = frozenNode{node: n, inode: n.inode, layer: n.frozen, deleted: n.deleted, reclaiming: n.reclaiming}
 		n.mu.Unlock()
 	}
 	return set
@@ -71,11 +71,18 @@ func (fs *FS) WakeWriters() {
 // LastIno implements txn.FrozenFiles.
 func (set *dirtySet) LastIno() index.Ino { return set.lastIno }
 
-// WriteBack implements txn.FrozenFiles. It reads the frozen layers without locks, since nothing changes a layer whose
-// blocks are all stored.
+// WriteBack implements txn.FrozenFiles. It reads the frozen layers without locks, since no block enters or leaves them,
+// and nothing changes a block that is stored.
 func (set *dirtySet) WriteBack() []txn.FileEdit {
+	var sorting sync.WaitGroup
+	if set.fs.txn.Store.Remote {
+		// Sorting takes milliseconds for each GiB, which pass anyway while the last batches are uploaded.
+		sorting.Go(set.sort)
+	} else {
+		set.sort()
+	}
 	set.fs.writeback.drain(set)
-	slices.SortFunc(set.frozen, func(a, b frozenNode) int { return cmp.Compare(a.node.ino, b.node.ino) })
+	sorting.Wait()
 	edits := make([]txn.FileEdit, len(set.frozen))
 	for i := range set.frozen {
 		f, edit := &set.frozen[i], &edits[i]
@@ -84,17 +91,38 @@ func (set *dirtySet) WriteBack() []txn.FileEdit {
 			WasIndexed: f.node.indexed, WasOrphan: f.node.indexedAsOrphan,
 		}
 		if f.layer != nil {
-			edit.Holes, edit.Blocks, edit.Recount = f.layer.holes, f.layer.blockEdits(), f.layer.recount
+			edit.Holes, edit.Blocks, edit.Recount = f.layer.holes, f.blockEdits(), f.layer.recount
 		}
 	}
 	return edits
 }
 
-func (l *layer) blockEdits() []txn.BlockEdit {
-	edits := make([]txn.BlockEdit, 0, len(l.blocks))
-	for _, number := range slices.Sorted(maps.Keys(l.blocks)) {
-		b := l.blocks[number]
-		edits = append(edits, txn.BlockEdit{Number: number, Shared: b.shared, New: b.stored})
+// numberedBlock is an entry of layer.blocks.
+type numberedBlock struct {
+	number int64
+	block  *dirtyBlock
+}
+
+// sort puts the frozen nodes, and the blocks of each, in order.
+func (set *dirtySet) sort() {
+	slices.SortFunc(set.frozen, func(a, b frozenNode) int { return cmp.Compare(a.node.ino, b.node.ino) })
+	for i := range set.frozen {
+		f := &set.frozen[i]
+		if f.layer == nil {
+			continue
+		}
+		f.blocks = make([]numberedBlock, 0, len(f.layer.blocks))
+		for number, b := range f.layer.blocks {
+			f.blocks = append(f.blocks, numberedBlock{number, b})
+		}
+		slices.SortFunc(f.blocks, func(a, b numberedBlock) int { return cmp.Compare(a.number, b.number) })
+	}
+}
+
+func (f *frozenNode) blockEdits() []txn.BlockEdit {
+	edits := make([]txn.BlockEdit, len(f.blocks))
+	for i, b := range f.blocks {
+		edits[i] = txn.BlockEdit{Number: b.number, Shared: b.block.shared, New: b.block.stored}
 	}
 	return edits
 }
