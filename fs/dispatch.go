@@ -43,6 +43,8 @@ const (
 // exchange is a request and its reply. A reader uses the same one for all its requests.
 type exchange struct {
 	request message
+	// device is the descriptor that gave the request.
+	device int
 	// isCommon is request.isCommon().
 	isCommon bool
 	// interrupted is closed when the kernel sends an INTERRUPT for a common request. requestLoop.mu guards wasInterrupted.

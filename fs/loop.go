@@ -14,12 +14,14 @@ import (
 
 // A reader is a goroutine that reads a request from /dev/fuse, handles it, replies, and reads the next. Most requests take less
 // time to handle than it takes to wake a thread, and the kernel wakes a sleeping reader for each request if there is one. So
-// the loop has two modes:
+// the loop has three modes:
 //
 //   - While requests overlap or come from several threads, there are many readers. They sleep in read(2), and the last one to
 //     take a request starts another.
 //   - While one thread sends one request after another, a single reader remains. It polls for a moment before it sleeps
 //     (spin.go), so the daemon's side of a request needs no wake-up at all.
+//   - While all requests are instant (requestKind.instant), a few readers remain, and they poll too. Python programs that read
+//     cached files send nothing else. They keep all cores busy, so a reader that was woken would first have to wait for a core.
 //
 // A handler may block for any length of time, and may depend on later requests. So whenever no reader is waiting for a request,
 // one of three things holds:
@@ -36,6 +38,10 @@ import (
 const (
 	// serialStreak is how many requests in a row must come from one thread, without overlap, before the other readers leave.
 	serialStreak = 8
+	// instantStreak is how many requests in a row must be instant before the other readers leave.
+	instantStreak = 64
+	// coresPerInstantReader is how many cores' instant requests one reader can answer.
+	coresPerInstantReader = 8
 	// watchdogInterval is short beside any wait for the store, and long beside the cost of a timer.
 	watchdogInterval = 2 * time.Millisecond
 )
@@ -44,9 +50,11 @@ const (
 type requestLoop struct {
 	*dispatcher
 	device     int
+	poller     int // the result of cloneDevice, or -1
 	epoll      int // has endEvent, and also the device while the standby is armed
 	endEvent   int // an eventfd that wakes the standby when the loop ends
 	maxWaiting int
+	fewWaiting int // takes the place of maxWaiting while all requests are instant
 	start      time.Time
 	buffers    sync.Pool      // of *[]byte, each with room for the largest request
 	running    sync.WaitGroup // the readers and the standby
@@ -54,14 +62,15 @@ type requestLoop struct {
 	mu      sync.Mutex // guards all below
 	waiting int        // the readers that are polling or reading, or will be without blocking first
 	// awaited has the requests in handlers by their ids, apart from those for which no program waits.
-	awaited map[uint64]*exchange
-	taken   uint64        // counts all requests
-	takenAt time.Duration // when the last one came, since start
-	thread  uint32        // sent the last request
-	streak  int           // see serialStreak
-	spin    spinPolicy
-	armed   bool
-	ended   bool
+	awaited  map[uint64]*exchange
+	taken    uint64        // counts all requests
+	takenAt  time.Duration // when the last one came, since start
+	thread   uint32        // sent the last request
+	streak   int           // see serialStreak
+	instants int           // see instantStreak
+	spin     spinPolicy
+	armed    bool
+	ended    bool
 
 	watchdog   *time.Timer
 	watching   bool
@@ -82,9 +91,11 @@ func newRequestLoop(device int, d *dispatcher, maxData int) (*requestLoop, error
 		return nil, errors.Join(err, unix.Close(epoll), unix.Close(endEvent))
 	}
 	cores := min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
+	poller := cloneDevice(device)
 	l := &requestLoop{
-		dispatcher: d, device: device, epoll: epoll, endEvent: endEvent, maxWaiting: min(max(cores, 2), 16) + 1,
-		awaited: map[uint64]*exchange{}, spin: spinPolicy{allowed: cores > 1}, start: time.Now(),
+		dispatcher: d, device: device, poller: poller, epoll: epoll, endEvent: endEvent,
+		maxWaiting: min(max(cores, 2), 16) + 1, fewWaiting: min(max(cores/coresPerInstantReader, 1), 4),
+		awaited: map[uint64]*exchange{}, spin: spinPolicy{allowed: cores > 1 && poller >= 0}, start: time.Now(),
 	}
 	l.buffers.New = func() any {
 		// The data of a WRITE starts on a page, so that the kernel copies whole pages.
@@ -102,22 +113,26 @@ func (l *requestLoop) run() {
 	l.running.Wait()
 	_ = unix.Close(l.epoll)
 	_ = unix.Close(l.endEvent)
+	if l.poller >= 0 {
+		_ = unix.Close(l.poller)
+	}
 }
 
 // read is the life of a reader, which starts out counted in waiting.
 func (l *requestLoop) read() {
 	var short [64]uint64
 	x := &exchange{interrupted: make(chan struct{})}
-	for stays, spins := true, false; stays; {
-		var outcome spinOutcome
-		if spins {
-			outcome = spinUntilReadable(l.device)
-		}
+	for stays, spin := true, time.Duration(0); stays; {
 		buffer := l.buffers.Get().(*[]byte)
-		m, err := l.receive(*buffer)
-		if err != nil {
-			l.end(err)
-			return
+		m, outcome := spinForRequest(l.poller, *buffer, spin)
+		x.device = l.poller
+		if m == nil {
+			var err error
+			if m, err = l.receive(*buffer); err != nil {
+				l.end(err)
+				return
+			}
+			x.device = l.device
 		}
 		if len(m) <= int(unsafe.Sizeof(short)) {
 			// Thousands of requests can be blocked, and they must not each hold a large buffer.
@@ -126,7 +141,7 @@ func (l *requestLoop) read() {
 			buffer = nil
 		}
 		x.request = m
-		stays, spins = l.serve(x, outcome)
+		stays, spin = l.serve(x, outcome)
 		if buffer != nil {
 			l.buffers.Put(buffer)
 		}
@@ -134,12 +149,19 @@ func (l *requestLoop) read() {
 }
 
 // serve answers a request, and returns the result of comeBack.
-func (l *requestLoop) serve(x *exchange, outcome spinOutcome) (stays, spins bool) {
+func (l *requestLoop) serve(x *exchange, outcome spinOutcome) (stays bool, spin time.Duration) {
 	if l.interrupt(x.request) {
-		return true, false
+		return true, 0
 	}
 	kind := x.request.kind()
 	x.isCommon = x.request.isCommon()
+	if kind.instant {
+		l.dispatch(x)
+		defer l.release(x)
+		stays, spin = l.passInstant(kind, outcome)
+		l.send(x.device, x)
+		return stays, spin
+	}
 	isWatched := l.take(x, kind, outcome)
 	l.dispatch(x)
 	defer l.release(x)
@@ -147,13 +169,18 @@ func (l *requestLoop) serve(x *exchange, outcome spinOutcome) (stays, spins bool
 		l.noteOverlap()
 	}
 	if kind.slowReply {
-		l.send(l.device, x)
+		l.send(x.device, x)
 		return l.comeBack(x, kind)
 	}
 	// The program may run as soon as it has the reply, even on this core. Its next request must not seem to overlap with this one.
-	stays, spins = l.comeBack(x, kind)
-	l.send(l.device, x)
-	return stays, spins
+	stays, spin = l.comeBack(x, kind)
+	if x.request.header().Opcode == opInterrupt && l.poller >= 0 {
+		// The reply must go to the descriptor that gave the interrupted request. The other one refuses it with ENOENT.
+		l.send(l.poller, x)
+		x.device = l.device
+	}
+	l.send(x.device, x)
+	return stays, spin
 }
 
 // interrupt handles an INTERRUPT for a common request, and reports whether the message was that. go-fuse handles any other, and
@@ -199,13 +226,10 @@ func (l *requestLoop) take(x *exchange, kind requestKind, outcome spinOutcome) (
 	l.takenAt = now
 	l.waiting--
 	l.taken++
+	l.instants = 0
 	l.spin.record(outcome)
 	if !kind.unawaited {
-		l.streak = min(l.streak+1, serialStreak)
-		if len(l.awaited) > 0 || kind.thread != l.thread {
-			l.streak = 0
-		}
-		l.thread = kind.thread
+		l.noteSender(kind.thread)
 		l.awaited[kind.unique] = x
 	}
 	startsReader := false
@@ -227,6 +251,43 @@ func (l *requestLoop) take(x *exchange, kind requestKind, outcome spinOutcome) (
 	return isWatched
 }
 
+// noteSender extends or ends the streak of one thread. The caller holds l.mu.
+func (l *requestLoop) noteSender(thread uint32) {
+	l.streak = min(l.streak+1, serialStreak)
+	if len(l.awaited) > 0 || thread != l.thread {
+		l.streak = 0
+	}
+	l.thread = thread
+}
+
+// passInstant is take and comeBack for an instant request, whose reader has counted as waiting all along.
+func (l *requestLoop) passInstant(kind requestKind, outcome spinOutcome) (stays bool, spin time.Duration) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.spin.record(outcome)
+	l.noteSender(kind.thread)
+	l.instants = min(l.instants+1, instantStreak)
+	wanted, spin := l.fewWaiting, maxInstantSpin
+	switch {
+	case l.isSerial():
+		wanted, spin = 1, maxSpin
+	case l.instants < instantStreak:
+		return true, 0
+	}
+	if l.waiting > wanted {
+		l.waiting--
+		return false, 0
+	}
+	if l.waiting < wanted && !l.ended {
+		l.addWaiting()
+		l.running.Go(l.read)
+	}
+	if !l.spin.shouldSpin() {
+		return true, 0
+	}
+	return true, spin
+}
+
 // noteOverlap is for a request that another one has had to wait for.
 func (l *requestLoop) noteOverlap() {
 	l.mu.Lock()
@@ -234,8 +295,8 @@ func (l *requestLoop) noteOverlap() {
 	l.streak = 0
 }
 
-// comeBack decides whether a reader whose handler has returned waits for another request, and whether it polls first.
-func (l *requestLoop) comeBack(x *exchange, last requestKind) (stays, spins bool) {
+// comeBack decides whether a reader whose handler has returned waits for another request, and for how long it polls first.
+func (l *requestLoop) comeBack(x *exchange, last requestKind) (stays bool, spin time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !last.unawaited {
@@ -245,10 +306,13 @@ func (l *requestLoop) comeBack(x *exchange, last requestKind) (stays, spins bool
 		x.interrupted, x.wasInterrupted = make(chan struct{}), false
 	}
 	if l.ended || l.waiting >= l.maxWaiting || l.waiting > 0 && l.isSerial() {
-		return false, false
+		return false, 0
 	}
 	l.addWaiting()
-	return true, l.isSerial() && last.small && l.spin.shouldSpin()
+	if l.isSerial() && last.small && l.spin.shouldSpin() {
+		return true, maxSpin
+	}
+	return true, 0
 }
 
 // addWaiting counts one more waiting reader, who makes the standby unnecessary. The caller holds l.mu.

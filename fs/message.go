@@ -137,8 +137,10 @@ type requestKind struct {
 	small bool
 	// slowReply is set if the kernel may have much to do while the reply is written.
 	slowReply bool
-	// brief is set if the request nearly always ends within microseconds, or after one small read from the disk.
+	// brief is set if the request nearly always ends within microseconds, or after a few small reads from the disk.
 	brief bool
+	// instant is set if the handler answers from the request alone, and so can never block.
+	instant bool
 	// mayRunAhead is set if the kernel may send the request without making the sender wait.
 	mayRunAhead bool
 }
@@ -156,11 +158,11 @@ func (m message) kind() requestKind {
 		// The reply may end the last use of a deleted file. The kernel then frees its cached pages, which takes seconds for a large one.
 		kind.unawaited, kind.slowReply = true, true
 	case opLookup, opGetAttr, opStatx, opSetAttr, opGetXAttr, opOpen, opCreate, opMknod, opMkdir, opSymlink, opWrite, opFlush,
-		opUnlink, opRmdir:
+		opUnlink, opRmdir, opReadDir, opReadDirPlus:
 		kind.brief = kind.small && kind.thread != 0
 	case opIoctl:
 		in, _ := split[fuse.IoctlIn](m)
-		kind.brief = in != nil && in.Cmd == unix.TCGETS && kind.thread != 0
+		kind.instant = in != nil && in.Cmd == unix.TCGETS
 	}
 	return kind
 }

@@ -16,6 +16,8 @@ import (
 const (
 	// maxSpin is a few times the cost of a sleep and a wake-up.
 	maxSpin = 50 * time.Microsecond
+	// maxInstantSpin is for several readers that poll while programs want their cores. It is about one sleep and wake-up.
+	maxInstantSpin = 15 * time.Microsecond
 	// A hit earns one credit, up to maxSpinCredit, and a miss costs missCost. So polling goes on while two of three spins hit.
 	maxSpinCredit, missCost = 32, 2
 	// Without credit, the reader lets some requests pass before it tries again. Their number doubles after each miss, up to
@@ -33,7 +35,7 @@ const (
 
 // spinPolicy decides when a reader polls.
 type spinPolicy struct {
-	// allowed is false with a single core, where the program cannot run while the reader polls.
+	// allowed is false with a single core, where the program cannot run while the reader polls, and without a descriptor to poll.
 	allowed bool
 	credit  int
 	// pause is the length of the last pause, and pauseLeft is what remains of it.
@@ -63,18 +65,43 @@ func (p *spinPolicy) record(outcome spinOutcome) {
 	}
 }
 
-// spinUntilReadable polls a descriptor for up to maxSpin. A request that it finds later than that counts as a miss: the
-// reader has lost its core meanwhile, so other work wants that core.
+// cloneDevice returns another descriptor for a mount's requests, on which a read never sleeps. Polling with read(2) itself saves
+// each request a system call. A reply must be written to the descriptor that gave its request. The result is -1 if the process
+// cannot open the device, or the kernel cannot clone it.
+func cloneDevice(original int) int {
+	// FUSE_DEV_IOC_CLONE is _IOR(229, 0, uint32_t). The direction bits differ between architectures.
+	const clone = unix.FS_IOC_GETFLAGS&directionMask | 4<<16 | 229<<8
+	descriptor, err := unix.Open(device, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1
+	}
+	if unix.IoctlSetPointerInt(descriptor, clone, original) != nil {
+		_ = unix.Close(descriptor)
+		return -1
+	}
+	return descriptor
+}
+
+// spinForRequest tries to read a request from a clone for a limited time, and returns nil if it gets none. It ignores errors,
+// since a lasting one also ends the read that follows. A request that it finds after the limit counts as a miss: the reader
+// has lost its core meanwhile, so other work wants that core.
 //
 // It does not call sched_yield, which on a busy core would make the next request wait for a whole time slice.
-func spinUntilReadable(descriptor int) spinOutcome {
+func spinForRequest(clone int, buffer []byte, limit time.Duration) (m message, outcome spinOutcome) {
+	if limit == 0 {
+		return nil, spinSkipped
+	}
 	for start := time.Now(); ; {
-		ready := isReadable(descriptor)
-		if time.Since(start) > maxSpin {
-			return spinMiss
+		// The call cannot sleep, so Go's scheduler need not know of it.
+		length, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(clone), uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)))
+		if errno == 0 {
+			m = buffer[:length]
 		}
-		if ready {
-			return spinHit
+		if time.Since(start) > limit {
+			return m, spinMiss
+		}
+		if m != nil {
+			return m, spinHit
 		}
 	}
 }
