@@ -18,9 +18,10 @@ import (
 
 // boltFile is the index file: one bbolt bucket, whose records are chained and checksummed (chain.go).
 type boltFile struct {
-	db   *bbolt.DB
-	file *os.File // the descriptor that bbolt uses
-	room *Room
+	db    *bbolt.DB
+	file  *os.File // the descriptor that bbolt uses
+	room  *Room
+	spare spareReader
 	// mapped is the size of bbolt's first mapping.
 	mapped int
 	// references counts the index, while this is its file, and each view of the file.
@@ -112,6 +113,12 @@ func (f *boltFile) release() error {
 	if f.references.Add(-1) > 0 {
 		return nil
 	}
+	return f.close()
+}
+
+func (f *boltFile) close() error {
+	f.spare.suspend()
+	defer f.spare.resume()
 	return f.db.Close()
 }
 
@@ -140,11 +147,7 @@ func (f *boltFile) read(from, to key, limit int) (found []change, resume key, er
 	if bound := f.upperBounds[from[0]].Load(); bound != nil && from > *bound && to[0] == from[0] {
 		return nil, to, nil
 	}
-	err = f.db.View(func(tx *bbolt.Tx) error {
-		found, resume, err = readRange(tx, from, to, limit)
-		return err
-	})
-	return found, resume, err
+	return f.spare.read(f.db, from, to, limit)
 }
 
 // write applies changes, sorted by key, in one transaction. Unless mayRemap is set, it fails as on a full disk when the
@@ -153,6 +156,8 @@ func (f *boltFile) write(changes []change, mayRemap bool) error {
 	if err := f.limitGrowth(mayRemap); err != nil {
 		return err
 	}
+	f.spare.suspend()
+	defer f.spare.resume()
 	tx, err := f.db.Begin(true)
 	if err != nil {
 		return err

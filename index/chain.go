@@ -72,20 +72,24 @@ func nextChained(c *bbolt.Cursor, current key) (chained, error) {
 
 // readRange is like source.page for the records of one transaction.
 func readRange(tx *bbolt.Tx, from, to key, limit int) (found []change, resume key, err error) {
-	resume = to
 	err = catchFaults(func() error {
-		c, weight := tx.Bucket(bucketName).Cursor(), 0
-		r, err := seekChained(c, from)
-		for ; err == nil && r.key < to; r, err = nextChained(c, r.key) {
-			found, weight = append(found, r.change), weight+r.weight()
-			if pageIsFull(len(found), weight, limit) {
-				resume = r.key.next()
-				break
-			}
-		}
+		found, resume, err = readFrom(tx.Bucket(bucketName).Cursor(), from, to, limit)
 		return err
 	})
 	return found, resume, err
+}
+
+// readFrom is like readRange, for a caller that has a cursor and catches faults.
+func readFrom(c *bbolt.Cursor, from, to key, limit int) (found []change, resume key, err error) {
+	weight := 0
+	r, err := seekChained(c, from)
+	for ; err == nil && r.key < to; r, err = nextChained(c, r.key) {
+		found, weight = append(found, r.change), weight+r.weight()
+		if pageIsFull(len(found), weight, limit) {
+			return found, r.key.next(), nil
+		}
+	}
+	return found, to, err
 }
 
 // writeGap applies the first changes, as far as they lie between two neighbouring records that remain, and keeps the chain

@@ -114,7 +114,7 @@ func (x *Index) Close() error {
 	if x.file == nil {
 		return nil
 	}
-	return x.file.db.Close()
+	return x.file.close()
 }
 
 // Progress returns the last commit that the index has, and how many committed changes wait for Flush. A large change
