@@ -3,7 +3,6 @@ package index
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 )
 
@@ -20,15 +19,18 @@ func (c change) weight() int { return 1 + len(c.value)/512 }
 type Batch struct {
 	index      *Index
 	commit     uint64
-	generation uint64          // the birth of the records that it writes
-	changes    map[key]*change // guarded by index.overlayMu
-	detached   bool            // set for a Patch, whose changes stay out of the overlay
+	generation uint64 // the birth of the records that it writes
+	detached   bool   // set for a Patch, whose changes stay out of the overlay
+	// Of two changes of a key, the later one counts. Programs wait while changes are added, so sorting them out is left to the
+	// commit. index.overlayMu guards both fields.
+	changes  []*change
+	isSorted bool // changes is the result of latest
 }
 
 // NewBatch starts the batch of a commit. If two batches are open at once and change the same key, the later commit's
 // change must also be made later.
 func (x *Index) NewBatch(commit, generation uint64) *Batch {
-	return &Batch{index: x, commit: commit, generation: generation, changes: map[key]*change{}}
+	return &Batch{index: x, commit: commit, generation: generation}
 }
 
 func (b *Batch) set(k key, value []byte) { b.setTogether(change{k, value}) }
@@ -39,20 +41,45 @@ func (b *Batch) setTogether(changes ...change) {
 	b.index.overlayMu.Lock()
 	defer b.index.overlayMu.Unlock()
 	for _, c := range changes {
-		b.changes[c.key] = &c
+		b.changes, b.isSorted = append(b.changes, &c), false
 		if !b.detached {
-			b.index.overlay.ReplaceOrInsert(&c)
+			b.index.overlay.ReplaceOrInsert(sorted(&c))
 		}
 	}
 }
 
+// latest returns the last change of each key, in order of key. Nothing else may be changing the batch.
+func (b *Batch) latest() []*change {
+	if b.isSorted {
+		return b.changes
+	}
+	type place struct {
+		head uint64
+		at   int
+	}
+	order := make([]place, len(b.changes))
+	for at, c := range b.changes {
+		order[at] = place{searchKey(c.key).head, at}
+	}
+	slices.SortFunc(order, func(p, q place) int {
+		if p.head != q.head {
+			return cmp.Compare(p.head, q.head)
+		}
+		return cmp.Or(cmp.Compare(b.changes[p.at].key, b.changes[q.at].key), q.at-p.at)
+	})
+	latest := make([]*change, len(order))
+	for i, p := range order {
+		latest[i] = b.changes[p.at]
+	}
+	b.changes, b.isSorted = slices.CompactFunc(latest, func(c, d *change) bool { return c.key == d.key }), true
+	return b.changes
+}
+
 // Parts returns the batch as the journal holds it. The caller must not add to the batch afterwards.
 func (b *Batch) Parts() [][]byte {
-	changes := slices.Collect(maps.Values(b.changes))
-	slices.SortFunc(changes, func(a, b *change) int { return cmp.Compare(a.key, b.key) })
 	var parts [][]byte
 	var part partEncoder
-	for _, c := range changes {
+	for _, c := range b.latest() {
 		if part.add(*c) {
 			parts = append(parts, part.take())
 		}

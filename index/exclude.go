@@ -13,7 +13,8 @@ func (b *Batch) Exclude(inodes []Ino) error {
 	// batch's own changes and the committed records do.
 	own := map[key][]byte{}
 	b.index.overlayMu.Lock()
-	for k, c := range b.changes {
+	for _, c := range b.changes {
+		k := c.key
 		if !k.isVersioned() {
 			continue
 		}
@@ -53,8 +54,8 @@ func (b *Batch) postdate(old change) {
 	c := &change{old.key, withBirth(old.value, b.generation+1)}
 	b.index.overlayMu.Lock()
 	defer b.index.overlayMu.Unlock()
-	b.changes[c.key] = c
-	if current, found := b.index.overlay.Get(c); !found || bytes.Equal(current.value, old.value) {
-		b.index.overlay.ReplaceOrInsert(c)
+	b.changes, b.isSorted = append(b.changes, c), false
+	if current, found := b.index.overlay.Get(searchKey(c.key)); !found || bytes.Equal(current.change.value, old.value) {
+		b.index.overlay.ReplaceOrInsert(sorted(c))
 	}
 }

@@ -18,7 +18,10 @@ var (
 
 // unknownRecords returns records that a newer gpufs might write, each under the words that must name it.
 func unknownRecords() map[string]change {
-	sample := sampleBatch().changes
+	sample := map[key]*change{}
+	for _, c := range sampleBatch().latest() {
+		sample[c.key] = c
+	}
 	withTag := func(k key, tag uint64) change {
 		return change{k, encoder(slices.Clone(sample[k].value)).tagged(tag, encoder("new"))}
 	}
@@ -61,9 +64,9 @@ func newerIndex(t *testing.T, set features.Set, changes ...change) (*Index, [][]
 
 	// One part for each record, so that the list of features comes in a later part than most of what it explains.
 	var parts [][]byte
-	for _, k := range slices.Sorted(maps.Keys(b.changes)) {
+	for _, c := range b.latest() {
 		var part partEncoder
-		part.add(*b.changes[k])
+		part.add(*c)
 		parts = append(parts, part.take())
 	}
 	return x, parts

@@ -186,12 +186,11 @@ func (b *Batch) Drop(v Version) { b.set(historyKey(v.key, v.Death), nil) }
 // has. All earlier batches must be committed, and nothing else may be changing this one.
 func (b *Batch) Preserve(newest Snapshot) error {
 	var keys []key
-	for k := range b.changes {
-		if k.isVersioned() && k < k.table().with(uint64(newest.LastIno)+1) {
+	for _, c := range b.latest() {
+		if k := c.key; k.isVersioned() && k < k.table().with(uint64(newest.LastIno)+1) {
 			keys = append(keys, k)
 		}
 	}
-	slices.Sort(keys)
 	committed := b.index.Durable()
 	for _, k := range keys {
 		old, err := committed.get(k)

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"github.com/google/btree"
 )
 
 // Index is a volume's metadata, including the changes that are not committed yet. It is safe for concurrent use.
@@ -30,21 +28,20 @@ type Index struct {
 	// wake a thread, so it is a Mutex, which spins, and not an RWMutex.
 	overlayMu sync.Mutex
 	// overlay has the newest change of each key that the file does not have yet.
-	overlay *btree.BTreeG[*change]
+	overlay *changeSet
 
 	mu sync.Mutex // guards the fields below
 	// unflushed has the newest committed change of each such key.
-	unflushed       *btree.BTreeG[*change]
+	unflushed       *changeSet
 	unflushedWeight int
 	// committed is the last commit of the index, and flushed is the last that the file has in full.
 	committed, flushed uint64
 }
 
 func newIndex(path string, id [16]byte, file *boltFile, commit uint64) *Index {
-	less := func(a, b *change) bool { return a.key < b.key }
 	x := &Index{
 		id: id, path: path, file: file, committed: commit, flushed: commit,
-		overlay: btree.NewG(32, less), unflushed: btree.NewG(32, less),
+		overlay: newChangeSet(), unflushed: newChangeSet(),
 	}
 	x.source = overlaySource{x, &x.overlayMu, x.overlay}
 	return x
@@ -137,12 +134,13 @@ func (x *Index) Usage() (live, used int64) {
 
 // Committed tells the index that the batch is durable in the journal. The caller must report commits in order.
 func (x *Index) Committed(b *Batch) {
+	changes := b.latest()
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	for _, c := range b.changes {
+	for _, c := range changes {
 		x.unflushedWeight += c.weight()
-		if older, replaced := x.unflushed.ReplaceOrInsert(c); replaced {
-			x.unflushedWeight -= older.weight()
+		if older, replaced := x.unflushed.ReplaceOrInsert(sorted(c)); replaced {
+			x.unflushedWeight -= older.change.weight()
 		}
 	}
 	x.committed = b.commit
@@ -165,8 +163,8 @@ func (x *Index) Flush(perTransaction int) error {
 		return nil
 	}
 	waiting := make([]*change, 0, unflushed.Len())
-	unflushed.Ascend(func(c *change) bool {
-		waiting = append(waiting, c)
+	unflushed.Ascend(func(s sortedChange) bool {
+		waiting = append(waiting, s.change)
 		return true
 	})
 
@@ -224,9 +222,9 @@ func (x *Index) dropFlushed(flushed []*change) {
 
 // dropUnlessReplaced removes some changes from a set, but keeps a newer change of the same key. It returns the weight of
 // the changes that it removed.
-func dropUnlessReplaced(changes *btree.BTreeG[*change], some []*change) (weight int) {
+func dropUnlessReplaced(changes *changeSet, some []*change) (weight int) {
 	for _, c := range some {
-		if current, found := changes.Delete(c); found && current != c {
+		if current, found := changes.Delete(searchKey(c.key)); found && current.change != c {
 			changes.ReplaceOrInsert(current)
 		} else if found {
 			weight += c.weight()

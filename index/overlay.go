@@ -1,16 +1,12 @@
 package index
 
-import (
-	"sync"
-
-	"github.com/google/btree"
-)
+import "sync"
 
 // overlaySource is the index file under a set of changes that the file does not have yet.
 type overlaySource struct {
 	index   *Index
 	guard   *sync.Mutex // of changes
-	changes *btree.BTreeG[*change]
+	changes *changeSet
 }
 
 // page implements source. It reads the changes before the file. Flush drops a change only after the file has it, so in
@@ -33,12 +29,13 @@ func (s overlaySource) page(from, to key, limit int) (found []change, resume key
 }
 
 // pageOf is like source.page for changes in memory. Its result includes deletions.
-func pageOf(changes *btree.BTreeG[*change], from, to key, limit int) (found []change, resume key) {
+func pageOf(changes *changeSet, from, to key, limit int) (found []change, resume key) {
 	if changes.Len() == 0 {
 		return nil, to
 	}
 	resume, weight := to, 0
-	changes.AscendRange(&change{key: from}, &change{key: to}, func(c *change) bool {
+	changes.AscendRange(searchKey(from), searchKey(to), func(s sortedChange) bool {
+		c := s.change
 		found, weight = append(found, *c), weight+c.weight()
 		full := pageIsFull(len(found), weight, limit)
 		if full {

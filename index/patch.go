@@ -24,7 +24,7 @@ func (p *Patch) Flush() error {
 		return nil
 	}
 	parts := p.Parts()
-	clear(p.changes)
+	p.changes = nil
 	for _, part := range parts {
 		if err := p.emit(part); err != nil {
 			return err

@@ -1,9 +1,6 @@
 package index
 
-import (
-	"github.com/google/btree"
-	"go.etcd.io/bbolt"
-)
+import "go.etcd.io/bbolt"
 
 // View is the index as of one commit, whatever happens to the index later. Only one goroutine may use it. It delays no
 // lookup, commit, flush or compaction, however long it stays open.
@@ -13,7 +10,7 @@ type View struct {
 	index  *Index
 	file   *boltFile // nil if the index has no file
 	tx     *bbolt.Tx
-	newer  *btree.BTreeG[*change] // the committed changes that tx does not have
+	newer  *changeSet // the committed changes that tx does not have
 }
 
 // View returns the index as of its last commit. That commit need not be flushed, so View also works on a full disk.
