@@ -71,21 +71,28 @@ func find(key string, owner int) (*Daemon, error) {
 		return nil, err
 	}
 	var found *Daemon
+	var ticketRefusal error
 	failure := ErrNoDaemon
 	for _, socket := range sockets {
 		daemon := &Daemon{socket: socket, owner: owner}
-		switch err := daemon.introduce(); {
+		err := daemon.introduce()
+		refusal, refused := errors.AsType[*api.Error](err)
+		switch {
 		case err == nil && daemon.Status.State == api.Serving:
 			return daemon, nil
 		case err == nil:
 			found = daemon
+		case refused && refusal.Code == api.CodeTicketNeeded && refusal.State == api.Serving:
+			// This daemon is serving too, and its refusal says what to do.
+			ticketRefusal = err
 		case !errors.Is(err, ErrNoDaemon):
 			failure = err
 		}
 	}
-	// A daemon that asks for a ticket is serving too, and its refusal says what to do.
-	refusal, refused := errors.AsType[*api.Error](failure)
-	if found == nil || refused && refusal.Code == api.CodeTicketNeeded && refusal.State == api.Serving {
+	if ticketRefusal != nil {
+		return nil, ticketRefusal
+	}
+	if found == nil {
 		return nil, failure
 	}
 	return found, nil
