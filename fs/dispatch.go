@@ -209,7 +209,12 @@ func (d *dispatcher) send(device int, x *exchange) {
 	if len(x.reply) == 0 {
 		return
 	}
-	_, err := unix.Writev(device, x.reply)
+	var err error
+	if len(x.reply) == 1 {
+		_, err = unix.Write(device, x.reply[0])
+	} else {
+		_, err = unix.Writev(device, x.reply)
+	}
 	// ENOENT means that the kernel no longer waits for the reply, as after an unmount.
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		d.options.Logger.Printf("the kernel refused the reply to a request with opcode %d: %v", x.request.header().Opcode, err)
