@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 )
@@ -61,6 +63,10 @@ func (g *gatedFilesystem) Lookup(interrupted <-chan struct{}, _ *fuse.InHeader, 
 func (g *gatedFilesystem) StatFs(interrupted <-chan struct{}, _ *fuse.InHeader, _ *fuse.StatfsOut) fuse.Status {
 	g.wait(interrupted)
 	return fuse.OK
+}
+
+func (g *gatedFilesystem) Ioctl(<-chan struct{}, *fuse.IoctlIn, []byte, *fuse.IoctlOut, []byte) fuse.Status {
+	return fuse.Status(unix.ENOTTY)
 }
 
 func (g *gatedFilesystem) Release(interrupted <-chan struct{}, _ *fuse.ReleaseIn) {
@@ -190,6 +196,71 @@ func TestHundredsOfRequestsBlockAtOnceAndTheirReadersLeave(t *testing.T) {
 	require.Eventually(t, func() bool {
 		return m.loopIs(func(l *requestLoop) bool { return l.waiting <= l.maxWaiting && len(l.awaited) == 0 })
 	}, patience, time.Millisecond)
+}
+
+// askIfTerminal sends the ioctl of isatty(3).
+func askIfTerminal(descriptor int) error {
+	_, err := unix.IoctlGetTermios(descriptor, unix.TCGETS)
+	return err
+}
+
+func TestInstantRequestsKeepFewReadersAndHoldUpNoOthers(t *testing.T) {
+	const count = 30
+	m := mountGated(t)
+	descriptor, err := unix.Open(m.point+"/file", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, unix.Close(descriptor)) }()
+
+	var askers sync.WaitGroup
+	defer askers.Wait()
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	for range 4 {
+		askers.Go(func() {
+			for ctx.Err() == nil {
+				assert.ErrorIs(t, askIfTerminal(descriptor), unix.ENOTTY)
+			}
+		})
+	}
+	hasFewReaders := func() bool {
+		return m.loopIs(func(l *requestLoop) bool { return l.instants == instantStreak && l.waiting <= l.fewWaiting })
+	}
+	results := make(chan error, count)
+	for i := range count {
+		require.Eventually(t, hasFewReaders, patience, time.Millisecond)
+		go func() { results <- m.lookUp(fmt.Sprint("gated", i)) }()
+		receive(t, m.arrived)
+	}
+	m.open()
+	for range count {
+		require.ErrorIs(t, receive(t, results), unix.ENOENT)
+	}
+	require.Eventually(t, hasFewReaders, patience, time.Millisecond)
+}
+
+func TestACloneGivesRequestsWithoutSleepingAndTakesTheirReplies(t *testing.T) {
+	m := mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (connection, error) {
+		c, err := connect(handler, point, options)
+		require.NoError(t, err)
+		require.GreaterOrEqual(t, c.loop.poller, 0)
+		// The loop has not started, so the only request goes to this test.
+		buffer := *c.loop.buffers.Get().(*[]byte)
+		request, outcome := spinForRequest(c.loop.poller, buffer, time.Microsecond)
+		require.Nil(t, request)
+		require.Equal(t, spinMiss, outcome)
+
+		result := make(chan error, 1)
+		go func() { result <- unix.Statfs(point, new(unix.Statfs_t)) }()
+		for request.header().Opcode == 0 || request.header().Opcode == opInterrupt {
+			request, _ = spinForRequest(c.loop.poller, buffer, maxSpin)
+		}
+		x := &exchange{request: request, buffer: new(make([]byte, maxFixedReply))}
+		x.setReply(fuse.EROFS, 0)
+		c.loop.send(c.loop.poller, x)
+		require.ErrorIs(t, receive(t, result), unix.EROFS)
+		return c, nil
+	})
+	require.ErrorIs(t, m.lookUp("free"), unix.ENOENT)
 }
 
 func TestAnInterruptReachesItsOwnRequestOnly(t *testing.T) {

@@ -23,8 +23,8 @@ type Batch struct {
 	detached   bool   // set for a Patch, whose changes stay out of the overlay
 	// Of two changes of a key, the later one counts. Programs wait while changes are added, so sorting them out is left to the
 	// commit. index.overlayMu guards both fields.
-	changes  []*change
-	isSorted bool // changes is the result of latest
+	changes []*change
+	sorted  int // how many of the first changes are a result of latest
 }
 
 // NewBatch starts the batch of a commit. If two batches are open at once and change the same key, the later commit's
@@ -41,7 +41,7 @@ func (b *Batch) setTogether(changes ...change) {
 	b.index.overlayMu.Lock()
 	defer b.index.overlayMu.Unlock()
 	for _, c := range changes {
-		b.changes, b.isSorted = append(b.changes, &c), false
+		b.changes = append(b.changes, &c)
 		if !b.detached {
 			b.index.overlay.ReplaceOrInsert(sorted(&c))
 		}
@@ -50,7 +50,7 @@ func (b *Batch) setTogether(changes ...change) {
 
 // latest returns the last change of each key, in order of key. Nothing else may be changing the batch.
 func (b *Batch) latest() []*change {
-	if b.isSorted {
+	if b.sorted == len(b.changes) {
 		return b.changes
 	}
 	type place struct {
@@ -71,8 +71,16 @@ func (b *Batch) latest() []*change {
 	for i, p := range order {
 		latest[i] = b.changes[p.at]
 	}
-	b.changes, b.isSorted = slices.CompactFunc(latest, func(c, d *change) bool { return c.key == d.key }), true
+	b.changes = slices.CompactFunc(latest, func(c, d *change) bool { return c.key == d.key })
+	b.sorted = len(b.changes)
 	return b.changes
+}
+
+// dropReplaced bounds the memory of a commit that sets the same keys again and again. Nothing else may be changing the batch.
+func (b *Batch) dropReplaced() {
+	if len(b.changes) > 2*b.sorted {
+		b.latest()
+	}
 }
 
 // Parts returns the batch as the journal holds it. The caller must not add to the batch afterwards.

@@ -261,6 +261,9 @@ func (t *BlockTable) slot(id BlockID) (*Block, error) {
 		if len(t.pages) >= maxCachedPages {
 			t.Save()
 			clear(t.pages)
+			if t.batch != nil {
+				t.batch.dropReplaced()
+			}
 		}
 		var err error
 		if page, err = t.readPage(number); err != nil {

@@ -54,7 +54,7 @@ func (b *Batch) postdate(old change) {
 	c := &change{old.key, withBirth(old.value, b.generation+1)}
 	b.index.overlayMu.Lock()
 	defer b.index.overlayMu.Unlock()
-	b.changes, b.isSorted = append(b.changes, c), false
+	b.changes = append(b.changes, c)
 	if current, found := b.index.overlay.Get(searchKey(c.key)); !found || bytes.Equal(current.change.value, old.value) {
 		b.index.overlay.ReplaceOrInsert(sorted(c))
 	}

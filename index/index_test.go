@@ -154,3 +154,23 @@ func TestKeysSortAsTheirNumbers(t *testing.T) {
 	}
 	require.True(t, slices.IsSorted(keys))
 }
+
+func TestABatchThatRevisitsMoreBlockPagesThanAreCachedStaysBounded(t *testing.T) {
+	const pages, rounds = maxCachedPages + 1, 10
+	b := InMemory().NewBatch(1, 1)
+	table := b.BlockTable()
+	for round := range uint32(rounds) {
+		for page := range BlockID(pages) {
+			require.NoError(t, table.Set(page*blockPageSize+1, Block{PlainSize: 1 + round, StoredSize: 1, References: 1}))
+		}
+		require.LessOrEqual(t, len(b.changes), 3*pages)
+	}
+	table.Save()
+	replayed := InMemory()
+	require.NoError(t, replayed.Replay(1, b.Parts()...))
+	for page := range BlockID(pages) {
+		block, err := replayed.BlockTable().Get(page*blockPageSize + 1)
+		require.NoError(t, err)
+		require.EqualValues(t, rounds, block.PlainSize)
+	}
+}

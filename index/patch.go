@@ -24,7 +24,7 @@ func (p *Patch) Flush() error {
 		return nil
 	}
 	parts := p.Parts()
-	p.changes = nil
+	p.changes, p.sorted = nil, 0
 	for _, part := range parts {
 		if err := p.emit(part); err != nil {
 			return err
