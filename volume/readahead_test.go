@@ -130,3 +130,24 @@ func TestALargeReadPutsPayloadsWhereAGPUTakesThemWithoutACopy(t *testing.T) {
 	r.requireHas("file", data)
 	require.Equal(t, []int{len(data) / testBlock, 0}, []int{engine.inPlace, engine.other})
 }
+
+func TestALongReaderGetsADeeperWindow(t *testing.T) {
+	const mib, size, read, usualWindow = 1 << 20, 256 << 20, 128 << 20, 48 << 20
+	engine, piece := &tallyEngine{}, bytes.Repeat([]byte{1}, mib)
+	r := openWritebackRig(t, memdisk.New(1<<30), roomyBudget, engine)
+	for at := int64(0); at < size; at += mib {
+		require.NoError(t, r.write("file", at, piece))
+	}
+	r.remount()
+	require.NoError(t, r.withFile("file", func(f *File) (err error) {
+		for at := int64(0); at < read && err == nil; at += mib {
+			_, err = f.ReadAt(piece, at)
+		}
+		return err
+	}))
+	// Closing the volume waits for its read-ahead.
+	r.remount()
+	ahead := engine.all/testBlock*codec.MaxBlockSize - read
+	require.Greater(t, ahead, usualWindow)
+	require.LessOrEqual(t, ahead, 2*usualWindow)
+}
