@@ -70,6 +70,27 @@ func TestWeDecodeWhatOthersWrite(t *testing.T) {
 	})
 }
 
+// A sequence with many literals, a long match and a far offset has more extra bits than the decoder's quick path reads at once.
+func TestZstdSequencesWithManyExtraBits(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, opener cuda.Opener) {
+		random := rand.NewChaCha8([32]byte{})
+		var blocks []codec.Block
+		var want [][]byte
+		for shortMatches := range 6 {
+			plain := make([]byte, codec.MaxBlockSize)
+			_, _ = random.Read(plain)
+			for at := 36000; at < len(plain)-2000; at += 1800 {
+				copy(plain[at:at+600], plain[at-33000-at%97:])
+				for i := range shortMatches {
+					copy(plain[at+600+20*i:][:12], plain[at-1000*i-500:])
+				}
+			}
+			blocks, want = append(blocks, storedBlock(codec.Zstd, referenceStream(t, codec.Zstd, plain, 19), plain)), append(want, plain)
+		}
+		requireDecodes(t, start(t, opener, Options{}), blocks, want)
+	})
+}
+
 // multiBlockStream returns a stream of many blocks, which reuse earlier blocks' tables and match their bytes. As a
 // Zstandard frame, it has a window size and a checksum, and no content size.
 func multiBlockStream(t testing.TB, c codec.Codec, plain []byte, piece int) []byte {

@@ -32,7 +32,7 @@
   X(lz4_decode, lz4_decode_batch, kLz4Threads, 4, Lz4DecodeShared, sizeof(Lz4DecodeScratch)) \
   ENCODER(X, zstd_encode_wide, Wide, ZstdEncoder) \
   ENCODER(X, zstd_encode_narrow, Narrow, ZstdEncoder) \
-  X(zstd_decode, (decode_batch<ZstdDecoder, kZstd>), kRoundThreads, 4, ZstdDecoder::Shared, 0) \
+  X(zstd_decode, zstd_decode_batch, kZstdDecodeThreads, 4, ZstdDecoder::Shared, 0) \
   ENCODER(X, deflate_encode_wide, Wide, DeflateEncoder) \
   ENCODER(X, deflate_encode_narrow, Narrow, DeflateEncoder) \
   X(deflate_decode, deflate_decode_batch, kInflateThreads, 4, DeflateDecoder::Shared, 0) \

@@ -36,6 +36,29 @@ DEVICE bool barrier_any(bool vote) { return __nvvm_bar0_or(vote); }
 DEVICE u32 barrier_count(bool vote) { return __nvvm_bar0_popc(vote); }
 // A barrier that different warps may reach at different places in the code.
 DEVICE void barrier_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
+DEVICE bool barrier_anywhere_any(bool vote) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 1, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(u32(vote))
+               : "memory");
+  return any;
+}
+// Barriers among the first `Threads` threads of the thread block, which are a whole number of warps. The other warps
+// work on meanwhile.
+template <u32 Threads>
+DEVICE void team_barrier() {
+  asm volatile("bar.sync 2, %0;" ::"n"(Threads) : "memory");
+}
+template <u32 Threads>
+DEVICE bool team_barrier_any(bool vote) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 2, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(u32(vote)), "n"(Threads)
+               : "memory");
+  return any;
+}
 
 // Marks a place where compression is better if a warp's lanes advance together. Correctness never depends on it. A
 // GPU's lanes do so anyway, so only the host build acts on it.
@@ -59,6 +82,12 @@ DEVICE u32 atomic_increment(u32* at, u32 last) { return __nvvm_atom_inc_gen_ui(a
 DEVICE u32 funnel_right(u32 low, u32 high, u32 bits) {
   u32 result;
   asm("shf.r.wrap.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(bits));
+  return result;
+}
+// Returns the high word of high:low, shifted left by bits % 32.
+DEVICE u32 funnel_left(u32 low, u32 high, u32 bits) {
+  u32 result;
+  asm("shf.l.wrap.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(bits));
   return result;
 }
 

@@ -49,7 +49,7 @@ DEVICE void count_starts(const SequenceStarts& starts, Range range, ReplaySpace&
     space.starts_before[i] = count;
     count += bit_count(starts.bits[i]);
   }
-  barrier();
+  team_barrier<Threads>();
 }
 
 // Writes `range` of the output. The output before the range must be complete. The caller must have checked that no
@@ -61,29 +61,25 @@ template <u32 Threads>
 DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, const u8* literals, u8* out, Range range,
                    ReplaySpace& space, ScanSpace& scan) {
   constexpr u32 kKnown = 0x8000, kHopsPerRound = 2, kPerThread = ReplaySpace::kTile / Threads;
+  if (range.begin == range.end) return team_barrier<Threads>();
   count_starts<Threads>(starts, range, space, scan);
-  u32 up_to_my_lane = ~0u >> (31 - lane_index());
-  auto inside = [range](u32 at) { return at - range.begin < range.end - range.begin; };
 
   for (u32 tile = range.first_word() * 32; tile < range.end; tile += ReplaySpace::kTile) {
+    // Nothing here branches, so that all of a thread's loads are in flight together. A thread that is outside the range
+    // repeats the work of the nearest position inside it.
     u32 cell[kPerThread], complete = max(tile, range.begin);
-    Sequence mine[kPerThread];
     UNROLL for (u32 i = 0; i < kPerThread; i++) {
-      u32 at = tile + i * Threads + thread_index(), word = at / 32;
-      mine[i] =
-          sequences[inside(at) ? space.starts_before[word] + bit_count(starts.bits[word] & up_to_my_lane) - 1 : 0];
-    }
-    UNROLL for (u32 i = 0; i < kPerThread; i++) {
-      u32 at = tile + i * Threads + thread_index();
-      bool is_literal = at <= mine[i].last_literal;
-      u32 source = is_literal ? at + mine[i].literal_shift : at - mine[i].offset;
-      cell[i] = inside(at) ? source - tile : kKnown;
-      if (inside(at) && (is_literal || source < complete)) cell[i] = kKnown | (is_literal ? literals : out)[source];
+      u32 at = min(max(tile + i * Threads + thread_index(), range.begin), range.end - 1), word = at / 32;
+      Sequence mine = sequences[space.starts_before[word] + bit_count(starts.bits[word] << (31 - at % 32)) - 1];
+      bool is_literal = at <= mine.last_literal;
+      u32 source = is_literal ? at + mine.literal_shift : at - mine.offset;
+      u32 byte = (is_literal ? literals : out)[source];
+      cell[i] = is_literal || source < complete ? kKnown | byte : source - tile;
     }
 
     for (bool unknown = true; unknown;) {
       UNROLL for (u32 i = 0; i < kPerThread; i++) space.cell[i * Threads + thread_index()] = cell[i];
-      barrier();
+      team_barrier<Threads>();
       u32 all = kKnown;
       UNROLL for (u32 hop = 0; hop < kHopsPerRound; hop++) {
         UNROLL for (u32 i = 0; i < kPerThread; i++) {
@@ -91,14 +87,14 @@ DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, cons
         }
       }
       UNROLL for (u32 i = 0; i < kPerThread; i++) all &= cell[i];
-      unknown = barrier_any(!all);
+      unknown = team_barrier_any<Threads>(!all);
     }
 
     UNROLL for (u32 i = 0; i < kPerThread; i++) {
       u32 at = tile + i * Threads + thread_index();
-      if (inside(at)) out[at] = cell[i];
+      if (at - range.begin < range.end - range.begin) out[at] = cell[i];
     }
-    barrier();
+    team_barrier<Threads>();
   }
 }
 

@@ -38,15 +38,16 @@ DEVICE u32 warp_total(u32 value) {
   return shuffle(warp_scan_inclusive<Op>(value), kWarp - 1);
 }
 
-// Every thread of the thread block must call it. It is a barrier, and `space` may be reused as soon as it returns.
+// Each of the first `Threads` threads must call it. It is a barrier among them, and `space` may be reused as soon as it
+// returns.
 template <class Op, u32 Threads>
 DEVICE Scanned block_scan(ScanSpace& space, u32 value) {
   u32 lane = lane_index(), warp = warp_index();
   u32 inclusive = warp_scan_inclusive<Op>(value);
   if (lane == kWarp - 1) space.warp_total[warp] = inclusive;
-  barrier();
+  team_barrier<Threads>();
   u32 warps = warp_scan_inclusive<Op>(lane < Threads / kWarp ? space.warp_total[lane] : 0);
-  barrier();
+  team_barrier<Threads>();
   u32 warps_before = shuffle(warps, warp - 1), lanes_before = shuffle_up(inclusive, 1);
   return {Op::apply(warp ? warps_before : 0, lane ? lanes_before : 0), shuffle(warps, kWarp - 1)};
 }

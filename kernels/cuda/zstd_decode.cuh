@@ -1,35 +1,42 @@
 // Decodes a Zstandard frame from any encoder, if it uses no dictionary. Invalid input is reported, and never causes an
 // out-of-bounds access. The frame's own checksum is skipped, because the host checks a CRC-32C. Every thread reads the
 // headers for itself, so all take the same branches without communicating.
+//
+// The thread block is a team of kRoundThreads threads, and one more warp, the scout. The team decodes the literals, and
+// then replays one round of sequences while the scout finds the next.
 #pragma once
+#include "zstd_cursor.cuh"
 #include "zstd_recent.cuh"
 #include "zstd_streams.cuh"
 
 struct ZstdDecoder {
-  // Cursor is the progress of the one thread that steps the three FSE states.
-  struct Cursor {
-    u32 bit, states[kFields];
-    u32 count;  // the number of sequences read in the last round
-  };
-
   struct Shared {
     union {
       RoundSpace round;
       StreamsSpace streams;
       struct {
         HuffmanReadSpace huffman_space;
-        FseSpace fse_space;
+        FseSpace fse_spaces[kFields];
       };
     };
     // These tables are kept, because a later Zstandard block may reuse them.
     HuffmanTable huffman;
-    FseCell tables[kFields][1 << kMaxFseLog];
+    FseTables tables;
     u32 logs[kFields];
 
-    Cursor cursor;
+    Cursor cursors[2][kRoundThreads];  // rounds take turns
+    Scout::Window window;
     u32 streams_at, sequences_at;
+    u32 produced, literals_left;  // the team's progress, for the scout
     WarpEffects effects;
     u32 job_slot;
+  };
+
+  // Literals describes the literals section of a Zstandard block.
+  struct Literals {
+    u32 type, streams;
+    u32 at, end;  // the section after its header
+    u32 count;
   };
 
   static constexpr u32 kNoTable = ~0u;
@@ -38,7 +45,6 @@ struct ZstdDecoder {
   u32 length;
   Output out;
   Shared& shared;
-  u32 reader;
   RecentOffsets recent{1, 4, 8};
 
   DEVICE bool run() {
@@ -78,9 +84,7 @@ struct ZstdDecoder {
     return size_at + size_bytes;
   }
 
-  // Decodes one compressed block. One warp reads the Huffman code, while another reads the FSE tables of the sequences.
-  // All threads then decode the literals into the end of the output buffer.
-  DEVICE bool block(u32 at, u32 end) {
+  DEVICE Literals literals_header(u32 at) const {
     u64 header = stream.peek64(8 * at);
     u32 type = header & 3, format = header >> 2 & 3, count, size;
     if (type < kHuffmanLiterals) {
@@ -90,128 +94,138 @@ struct ZstdDecoder {
       u32 bits = 6 + 4 * max(format, 1);
       count = low_bits(header >> 4, bits), size = low_bits(header >> (4 + bits), bits), at += (4 + 2 * bits) / 8;
     }
-    u32 literals_end = at + size;
-    if (literals_end >= end || count > out.length - out.produced) return false;
-    u8* literal_buffer = out.bytes + out.length - count;
+    return {type, format ? 4u : 1u, at, at + size, count};
+  }
 
-    u32 first = stream.byte(literals_end), rest = stream.peek(8 * literals_end + 8, 16);
+  // Decodes one compressed block. Each of its four tables is read by a warp of its own.
+  DEVICE bool block(u32 at, u32 end) {
+    Literals literals = literals_header(at);
+    if (literals.end >= end || literals.count > out.length - out.produced) return false;
+
+    u32 first = stream.byte(literals.end), rest = stream.peek(8 * literals.end + 8, 16);
     u32 sequences = first < 128 ? first : first < 255 ? (first - 128) << 8 | u8(rest) : rest + 0x7F00;
-    u32 modes_at = literals_end + (first < 128 ? 1 : first < 255 ? 2 : 3);
+    u32 modes_at = literals.end + (first < 128 ? 1 : first < 255 ? 2 : 3);
     if (sequences ? modes_at >= end : modes_at != end) return false;
 
     bool valid = true;
-    if (type == kRleLiterals)
-      for (u32 i = thread_index(); i < count; i += kRoundThreads) literal_buffer[i] = stream.byte(at);
-    if (type >= kHuffmanLiterals && warp_index() == reader) {
-      if (type == kHuffmanLiterals)
-        at = read_huffman_table(stream, at, literals_end, shared.huffman_space, shared.huffman);
-      valid = at && shared.huffman.log;
-      if (lane_index() == 0) shared.streams_at = at;
-    }
-    if (sequences && warp_index() == reader + 1) valid = read_tables(modes_at, end);
+    if (sequences && warp_index() < kFields) valid = read_table(Field(warp_index()), modes_at, end);
+    if (literals.type >= kHuffmanLiterals && warp_index() == kFields) valid = read_code(literals);
     if (barrier_any(!valid)) return false;
-    if (type >= kHuffmanLiterals && !read_huffman_streams(stream, shared.streams_at, literals_end, format ? 4 : 1,
-                                                          shared.huffman, shared.streams, literal_buffer, count))
-      return false;
 
-    const u8* literals = type == kRawLiterals ? bytes(at) : literal_buffer;
-    return (!sequences || decode_sequences(sequences, literals, count)) && out.append(literals, count);
+    // Literals that need decoding go to the end of the output buffer.
+    const u8* literals_end = literals.type == kRawLiterals ? bytes(literals.end) : out.bytes + out.length;
+    if (!run_rounds(literals, literals_end, sequences, end)) return false;
+    out.produced = shared.produced;
+    return out.append(literals_end - shared.literals_left, shared.literals_left);
   }
 
-  // Reads the three FSE tables and their initial states. One whole warp must call it.
-  DEVICE bool read_tables(u32 at, u32 end) const {
-    u32 modes = stream.byte(at++);
+  // Reads the literals' Huffman code, or checks that an earlier block has left one. One whole warp must call it.
+  DEVICE bool read_code(Literals literals) const {
+    u32 at = literals.at;
+    if (literals.type == kHuffmanLiterals)
+      at = read_huffman_table(stream, at, literals.end, shared.huffman_space, shared.huffman);
+    if (lane_index() == 0) shared.streams_at = at;
+    return at && shared.huffman.log;
+  }
+
+  // Reads one field's FSE table. It must read the descriptions of the earlier fields too, to find where they end. One
+  // whole warp must call it.
+  DEVICE bool read_table(Field mine, u32 at, u32 end) const {
+    FseSpace& space = shared.fse_spaces[mine];
+    u32 modes = stream.byte(at++), mode = 0, log = 0;
     if (modes & 3) return false;
-    NO_UNROLL for (u32 field = 0; field < kFields; field++) {
+    NO_UNROLL for (u32 field = 0; field <= mine; field++) {
       const FieldFormat& format = kFieldFormats[field];
-      u32 mode = modes >> (6 - 2 * field) & 3, log = 0;
-      if (mode == kRepeatedTable) {
-        if (shared.logs[field] == kNoTable) return false;
-        continue;
-      } else if (mode == kPredefinedTable) {
-        shared.fse_space.predefine(Field(field)), log = format.predefined_log;
+      mode = modes >> (6 - 2 * field) & 3;
+      warp_barrier();
+      if (mode == kPredefinedTable) {
+        space.predefine(Field(field)), log = format.predefined_log;
       } else if (mode == kRleTable) {
         if (at >= end || stream.byte(at) >= format.symbols) return false;
-        shared.fse_space.give_all_to(stream.byte(at++));
-      } else {
-        at = read_fse_counts(stream, at, end, format.symbols, format.max_log, shared.fse_space, log);
+        space.give_all_to(stream.byte(at++)), log = 0;
+      } else if (mode == kDescribedTable) {
+        at = read_fse_counts(stream, at, end, format.symbols, format.max_log, space, log);
         if (!at) return false;
       }
-      if (lane_index() == 0) shared.logs[field] = log;
-      build_fse_decoder(shared.fse_space, log, format.extra_bits, shared.tables[field]);
     }
-
-    u32 bit = last_bit(stream, at, end);
-    if (bit < 8 * at + shared.logs[0] + shared.logs[1] + shared.logs[2]) return false;
-    if (lane_index() == 0) {
-      for (u32 field = 0; field < kFields; field++)
-        bit -= shared.logs[field], shared.cursor.states[field] = stream.peek(bit, shared.logs[field]);
-      shared.cursor.bit = bit, shared.sequences_at = at;
-    }
+    if (lane_index() == 0 && mine == kFields - 1) shared.sequences_at = at;
+    if (mode == kRepeatedTable) return shared.logs[mine] != kNoTable;
+    if (lane_index() == 0) shared.logs[mine] = log;
+    build_fse_decoder(space, log, kFieldFormats[mine].extra_bits, shared.tables[mine]);
     return true;
   }
 
-  DEVICE bool decode_sequences(u32 left, const u8*& literals, u32& literals_left) {
-    u32 first_bit = 8 * shared.sequences_at, bit = shared.cursor.bit;
-    NO_UNROLL while (left) {
-      u32 window_word = saturating_sub(bit / 32 + 1, kWindowWords);
-      load_window(shared.round, stream, length, window_word);
-      if (thread_index() == reader * kWarp) read_round(32 * window_word, min(left, kRoundSequences), left);
-      barrier();
-      u32 count = shared.cursor.count;
-      bit = shared.cursor.bit, left -= count;
-      if (count == 0 || bit < first_bit) return false;
-
-      RawSequence mine[kRoundShare];
-      UNROLL for (u32 i = 0; i < kRoundShare; i++) {
-        u32 index = thread_index() * kRoundShare + i;
-        mine[i] = index < count ? read_values(shared.round.read[index]) : RawSequence{};
+  // Decodes the literals and replays all sequences. The scout is always one round ahead of the team.
+  DEVICE bool run_rounds(Literals literals, const u8* literals_end, u32 sequences, u32 end) {
+    u32 rounds = divide_up(sequences, kRoundSequences);
+    if (thread_index() >= kRoundThreads) {
+      Scout scout(stream, shared.tables, shared.window);
+      Cursor at = sequences ? first_cursor(end) : Cursor{};
+      NO_UNROLL for (u32 round = 0; round <= rounds; round++) {
+        u32 left = saturating_sub(sequences, round * kRoundSequences);
+        at = scout.mark(at, shared.cursors[round % 2], min(divide_up(left, kRoundShare), kRoundThreads));
+        if (barrier_anywhere_any(false)) return false;
       }
-      resolve_offsets(mine, recent, shared.effects);
-      if (!out.replay_round(mine, literals, literals_left)) return false;
+      return true;
     }
-    return bit == first_bit;
+
+    bool valid = decode_literals(literals);
+    u32 literals_left = literals.count;
+    NO_UNROLL for (u32 round = 0;; round++) {
+      if (thread_index() == 0) shared.produced = out.produced, shared.literals_left = literals_left;
+      if (barrier_anywhere_any(!valid)) return false;
+      if (round == rounds) return true;
+      valid = replay_round(shared.cursors[round % 2], sequences - round * kRoundSequences, literals_end, literals_left);
+    }
   }
 
-  // This is the serial part, so it does as little as possible. For each sequence it records the symbols and the
-  // position of the extra bits, and skips those bits; read_values decodes them in parallel. It stops early at the
-  // window's end.
-  DEVICE void read_round(u32 window_bit, u32 wanted, u32 left) const {
-    Cursor& cursor = shared.cursor;
-    Bits window{shared.round.window};
-    i32 bit = cursor.bit - window_bit;
-    u32 literal = cursor.states[kLiteralLength], offset = cursor.states[kOffset], match = cursor.states[kMatchLength];
-    u32 count = 0, stepping = min(wanted, left - 1);
-    NO_UNROLL for (;; count++) {
-      FseCell l = shared.tables[kLiteralLength][literal], o = shared.tables[kOffset][offset],
-              m = shared.tables[kMatchLength][match];
-      FseCell sum{l.packed + o.packed + m.packed};
-      i32 next = bit - sum.all_bits();
-      u64 packed = bit | l.symbol() << 16 | u64((o.packed >> 16) | (m.packed & 0xFFFF0000)) << 32;
-      if (count == stepping || next < 0) {
-        // A block's last sequence is not followed by state bits.
-        next += sum.state_bits();
-        if (count == left - 1 && count < wanted && next >= 0) shared.round.read[count++] = packed, bit = next;
-        break;
-      }
-      shared.round.read[count] = packed;
-      u32 bits = window.peek32(bit = next);
-      offset = o.next_base() + low_bits(bits, o.state_bits());
-      match = m.next_base() + low_bits(bits >> o.state_bits(), m.state_bits());
-      literal = l.next_base() + low_bits(bits >> (o.state_bits() + m.state_bits()), l.state_bits());
-    }
-    cursor = {window_bit + bit, {literal, offset, match}, count};
+  DEVICE bool decode_literals(Literals literals) const {
+    u8* buffer = out.bytes + out.length - literals.count;
+    if (literals.type == kRleLiterals)
+      for (u32 i = thread_index(); i < literals.count; i += kRoundThreads) buffer[i] = stream.byte(literals.at);
+    return literals.type < kHuffmanLiterals ||
+           read_huffman_streams(stream, shared.streams_at, literals.end, literals.streams, shared.huffman,
+                                shared.streams, buffer, literals.count);
   }
 
-  DEVICE RawSequence read_values(u64 packed) const {
-    Bits window{shared.round.window};
-    u32 bit = u16(packed);
-    auto value = [&](Field field, u32 symbol) {
-      u32 bits = kFieldFormats[field].extra_bits[symbol % kMaxFseSymbols];
-      return kFieldFormats[field].base[symbol % kMaxFseSymbols] + window.peek(bit -= bits, bits);
+  // Reads the initial states. If the stream is too short for them, the team finds the cursor below the stream's start.
+  DEVICE Cursor first_cursor(u32 end) const {
+    Cursor at{last_bit(stream, shared.sequences_at, end)};
+    auto state = [&](Field field) {
+      at.skip(shared.logs[field]);
+      return stream.peek(at.bit, shared.logs[field]);
     };
-    u32 offset = min(value(kOffset, packed >> 32), RecentOffsets::kBias),
-        match_length = value(kMatchLength, packed >> 48);
-    return {value(kLiteralLength, packed >> 16), match_length + kZstdMinMatch, offset};
+    at.literal_length = state(kLiteralLength);
+    at.offset = state(kOffset);
+    at.match_length = state(kMatchLength);
+    return at;
+  }
+
+  // Reads and replays the first kRoundSequences of the `left` sequences that remain. A single thread may return false.
+  DEVICE bool replay_round(const Cursor* cursors, u32 left, const u8* literals_end, u32& literals_left) {
+    RawSequence mine[kRoundShare] = {};
+    u32 first = thread_index() * kRoundShare, first_bit = 8 * shared.sequences_at;
+    bool valid = true;
+    if (first < left) {
+      Cursor at = cursors[thread_index()];
+      UNROLL for (u32 i = 0; i < kRoundShare; i++) {
+        if (first + i < left) mine[i] = at.read(stream, shared.tables, first + i + 1 == left);
+        mine[i].offset = min(mine[i].offset, RecentOffsets::kBias);
+      }
+      valid = first + kRoundShare < left ? at.bit >= first_bit : at.bit == first_bit;
+    }
+    resolve_offsets(mine, recent, shared.effects);
+    return out.replay_round(mine, literals_end - literals_left, literals_left) && valid;
   }
 };
+
+DEVICE void zstd_decode_batch(BATCH_ARGUMENTS) {
+  auto& shared = shared_memory<ZstdDecoder::Shared>();
+  for (JobQueue queue(ticket, count, shared.job_slot); queue.next();) {
+    Job& job = jobs[queue.index];
+    if (!should_decode(job, kZstd)) continue;
+    ZstdDecoder decoder{Bits{reinterpret_cast<const u32*>(stored + job.stored_at)}, job.stored_length,
+                        Output(plain + job.plain_at, job.plain_length, shared.round), shared};
+    if (!(decoder.run() && decoder.out.produced == decoder.out.length) && thread_index() == 0) job.status = kDamaged;
+  }
+}

@@ -4,7 +4,7 @@
 // becomes either a constant, or one of the previous three minus some amount. Such effects compose, so a scan gives
 // every thread the offsets at the start of its share of the round.
 #pragma once
-#include "rounds.cuh"
+#include "zstd_rounds.cuh"
 
 struct RecentOffsets {
   // The top two bits of a value say which previous offset it is relative to. Zero means that it is a constant.
@@ -40,8 +40,8 @@ struct RecentOffsets {
 
 using WarpEffects = RecentOffsets[kRoundThreads / kWarp];
 
-// Replaces each sequence's offset value with its actual offset, and advances `recent` to the end of the round. Every
-// thread must call it.
+// Replaces each sequence's offset value with its actual offset, and advances `recent` to the end of the round. The
+// whole team must call it.
 DEVICE void resolve_offsets(RawSequence (&mine)[kRoundShare], RecentOffsets& recent, WarpEffects& warps) {
   RecentOffsets effect = RecentOffsets::unchanged();
   UNROLL for (const RawSequence& s : mine) {
@@ -49,7 +49,7 @@ DEVICE void resolve_offsets(RawSequence (&mine)[kRoundShare], RecentOffsets& rec
   }
   UNROLL for (u32 by = 1; by < kWarp; by *= 2) effect = effect.from_lane_below(by).then(effect);
   if (lane_index() == kWarp - 1) warps[warp_index()] = effect;
-  barrier();
+  team_barrier<kRoundThreads>();
 
   RecentOffsets here = recent;
   NO_UNROLL for (u32 warp = 0; warp < kRoundThreads / kWarp; warp++) {

@@ -1,4 +1,4 @@
-// Decodes the Huffman-coded literals of a Zstandard block with a whole thread block.
+// Decodes the Huffman-coded literals of a Zstandard block with all threads of the team.
 //
 // A stream does not say where its codes start. But a decoder that starts at a wrong bit nearly always falls into step
 // after a few codes. So each thread takes a stripe of the bits, guesses its first code by starting a little earlier,
@@ -8,7 +8,7 @@
 //
 // Streams are read backwards, from their highest bit.
 #pragma once
-#include "rounds.cuh"
+#include "zstd_rounds.cuh"
 #include "zstd_tables.cuh"
 
 struct StreamsSpace {
@@ -57,8 +57,8 @@ class RunWriter {
   u32 at_, words_start_, words_end_, word_ = 0;
 };
 
-// Decodes one or four streams into exactly `count` literals, and returns whether all are valid. Every thread must call
-// it. It ends in a barrier.
+// Decodes one or four streams into exactly `count` literals, and returns whether all are valid. The whole team must
+// call it. It ends in a barrier.
 DEVICE bool read_huffman_streams(Bits stream, u32 at, u32 end, u32 streams, const HuffmanTable& table,
                                  StreamsSpace& space, u8* out, u32 count) {
   constexpr u32 kLeadInCodes = 12;
@@ -71,7 +71,7 @@ DEVICE bool read_huffman_streams(Bits stream, u32 at, u32 end, u32 streams, cons
     if (s == mine) my_end = my_at + size;
   }
   u32 top = my_end <= end ? last_bit(stream, my_at, my_end) : 0, bottom = 8 * my_at;
-  if (barrier_any(top == 0)) return false;
+  if (team_barrier_any<kRoundThreads>(top == 0)) return false;
 
   // Codes of a single length never fall into step. Distances are multiples of that length, so the guess is right
   // anyway.
@@ -87,19 +87,19 @@ DEVICE bool read_huffman_streams(Bits stream, u32 at, u32 end, u32 streams, cons
       codes = 0;
       space.ended_at[me] = ended_at = walk_codes(stream, table, start, stop, [&](u8) { codes++; });
     }
-    barrier();
+    team_barrier<kRoundThreads>();
     u32 certain = nth ? space.ended_at[me - 1] : top;
     moved = certain != start, start = certain;
   }
-  while (barrier_any(moved))
+  while (team_barrier_any<kRoundThreads>(moved))
     ;
 
   Scanned position = block_scan<Add, kRoundThreads>(space.scan, codes);
   bool damaged = position.total != count || (nth == 0 && position.before != mine * per_stream) ||
                  (nth == threads - 1 && ended_at != bottom);
-  if (barrier_any(damaged)) return false;
+  if (team_barrier_any<kRoundThreads>(damaged)) return false;
   RunWriter writer(out + position.before, codes);
   walk_codes(stream, table, start, stop, [&](u8 symbol) { writer.put(symbol); });
-  barrier();
+  team_barrier<kRoundThreads>();
   return true;
 }

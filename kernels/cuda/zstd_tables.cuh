@@ -11,17 +11,20 @@ struct FseCell {
   u32 packed;
 
   DEVICE u32 state_bits() const { return packed & 0xFF; }
-  DEVICE u32 all_bits() const { return packed >> 8 & 0xFF; }  // state_bits plus the symbol's extra bits
+  DEVICE u32 extra_bits() const { return packed >> 8 & 0xFF; }
   DEVICE u32 symbol() const { return packed >> 16 & 63; }
-  DEVICE u32 next_base() const { return packed >> 22; }
+  // Returns the next state, whose low bits are the highest state_bits() bits of `ahead`.
+  DEVICE u32 next(u32 ahead) const { return funnel_left(ahead, packed >> 22, packed); }
+  // Returns `ahead` without those bits.
+  DEVICE u32 skip(u32 ahead) const { return funnel_left(0, ahead, packed); }
 };
 
 // Fills `table` from the normalized counts in `space`. `extra_bits` may be null.
 DEVICE void build_fse_decoder(FseSpace& space, u32 log, const u8* extra_bits, FseCell* table) {
   lay_out_fse(space, log, [&](u32 cell, u32 symbol, u32 rank) {
     u32 state = space.cells(symbol) + rank, bits = log - highest_bit(state);
-    u32 all_bits = bits + (extra_bits ? extra_bits[symbol] : 0);
-    table[cell] = {bits | all_bits << 8 | symbol << 16 | ((state << bits) - (1 << log)) << 22};
+    table[cell] = {bits | (extra_bits ? extra_bits[symbol] : 0) << 8 | symbol << 16 |
+                   (state - (1 << log >> bits)) << 22};
   });
 }
 
@@ -78,8 +81,8 @@ DEVICE u32 read_compressed_weights(Bits stream, u32 at, u32 end, HuffmanReadSpac
   NO_UNROLL for (u32 count = 0; count < 254; count++) {
     if (lane_index() == 0) space.weights[count] = turn.symbol(), space.weights[count + 1] = other.symbol();
     if (bit < 8 * at + turn.state_bits()) return count + 2;
+    FseCell next = space.table[turn.next(stream.peek32(bit - 32))];
     bit -= turn.state_bits();
-    FseCell next = space.table[turn.next_base() + stream.peek(bit, turn.state_bits())];
     turn = other, other = next;
   }
   return 0;

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "../cuda/platform.cuh"
 
@@ -23,7 +24,7 @@ namespace {
 constexpr u32 kMaxThreads = 1024;
 constexpr size_t kStackBytes = 64 * 1024 + 256;  // not a power of two, or all stacks would share cache sets
 
-enum class Waits { kForWarp, kForBlock, kForLaunch };
+enum class Waits { kForWarp, kForTeam, kForBlock, kForLaunch };
 
 struct Fiber {
   void* resume[5];
@@ -34,7 +35,7 @@ Fiber fibers[kMaxThreads];
 void* scheduler[5];
 void (*kernel)();
 u32 lane_values[kWarp], exchanged[kWarp + 1];
-u32 votes, outcome;
+u32 block_votes, team_votes, team_warps, outcome;
 
 // swapcontext makes a system call each time. So ucontext only starts the fibers, and longjmp switches between them.
 [[noreturn, gnu::noipa]] UNCHECKED void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -68,35 +69,44 @@ UNCHECKED void fiber_main() {
   abort();
 }
 
-UNCHECKED Waits run_warp(u32 first) {
+UNCHECKED void run_warp(u32 first) {
   for (;;) {
     for (thread = first; thread < first + kWarp; thread++) {
       transfer(scheduler, fibers[thread].resume);
       if (fibers[thread].waits != fibers[first].waits) diverged("the lanes of a warp");
     }
-    if (fibers[first].waits != Waits::kForWarp) return fibers[first].waits;
+    if (fibers[first].waits != Waits::kForWarp) return;
     exchanged[kWarp] = 0;
     for (u32 lane = 0; lane < kWarp; lane++) exchanged[kWarp] |= exchanged[lane] = lane_values[lane];
   }
 }
 
 void run_block(u32 warps) {
-  for (Waits waits = Waits::kForBlock; waits == Waits::kForBlock;) {
+  for (u32 released = warps; released;) {
     bool backwards = rand() % 2;
-    for (u32 i = 0; i < warps; i++) {
-      Waits now = run_warp((backwards ? warps - 1 - i : i) * kWarp);
-      if (i > 0 && now != waits) diverged("warps");
-      waits = now;
+    for (u32 i = 0; i < released; i++) run_warp((backwards ? released - 1 - i : i) * kWarp);
+
+    Waits waits = fibers[0].waits;
+    released = waits == Waits::kForTeam ? team_warps : warps;
+    for (u32 warp = 0; warp < warps; warp++) {
+      if ((fibers[warp * kWarp].waits == waits) != (warp < released)) diverged("warps");
     }
-    outcome = votes, votes = 0;
+    outcome = std::exchange(waits == Waits::kForTeam ? team_votes : block_votes, 0);
+    if (waits == Waits::kForLaunch) released = 0;
   }
 }
 
 }  // namespace
 
 UNCHECKED u32 sync_block(bool vote) {
-  votes += vote;
+  block_votes += vote;
   wait(Waits::kForBlock);
+  return outcome;
+}
+
+UNCHECKED u32 sync_team(u32 threads, bool vote) {
+  team_votes += vote, team_warps = threads / kWarp;
+  wait(Waits::kForTeam);
   return outcome;
 }
 

@@ -19,6 +19,8 @@ extern void* shared;
 
 // Waits for all threads of the thread block, and returns how many of them voted yes.
 u32 sync_block(bool vote);
+// Does the same for the first `threads` threads.
+u32 sync_team(u32 threads, bool vote);
 // Waits for all lanes of the warp. Returns an array of their 32 values, followed by the OR of those values.
 const u32* sync_warp(u32 value);
 
@@ -36,8 +38,17 @@ inline u32 grid_size() { return simt::blocks; }
 inline void barrier() { simt::sync_block(false); }
 inline bool barrier_any(bool vote) { return simt::sync_block(vote); }
 inline u32 barrier_count(bool vote) { return simt::sync_block(vote); }
+template <u32 Threads>
+void team_barrier() {
+  simt::sync_team(Threads, false);
+}
+template <u32 Threads>
+bool team_barrier_any(bool vote) {
+  return simt::sync_team(Threads, vote);
+}
 inline void warp_barrier() { simt::sync_warp(0); }
 inline void barrier_anywhere() { barrier(); }
+inline bool barrier_anywhere_any(bool vote) { return barrier_any(vote); }
 inline void keep_in_step() { simt::sync_warp(0); }
 
 inline u32 ballot(bool vote) {
@@ -63,6 +74,7 @@ inline void atomic_add(u32* at, u32 value) { *at += value; }
 inline u32 atomic_increment(u32* at, u32 last) { return atomic_exchange(at, *at >= last ? 0 : *at + 1); }
 
 inline u32 funnel_right(u32 low, u32 high, u32 bits) { return (u64(high) << 32 | low) >> bits % 32; }
+inline u32 funnel_left(u32 low, u32 high, u32 bits) { return (u64(high) << 32 | low) << bits % 32 >> 32; }
 inline float rough_log2(float x) { return __builtin_log2f(x); }
 inline u32 leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
 inline u32 trailing_zeros(u32 x) { return x ? __builtin_ctz(x) : 32; }
