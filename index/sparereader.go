@@ -28,7 +28,8 @@ func (s *spareReader) read(db *bbolt.DB, from, to key, limit int) (found []chang
 	}
 	defer s.mu.Unlock()
 	if s.tx == nil {
-		if s.tx, err = db.Begin(false); err != nil {
+		s.tx, err = db.Begin(false)
+		if err != nil {
 			return nil, to, err
 		}
 	}
