@@ -9,16 +9,15 @@
 
 struct DeflateFormat : PricedFormat {
   static constexpr u32 kWindow = kDeflateWindow;
-  static DEVICE u32 gain(u32 length, u32 offset) {
-    return offset <= kDeflateWindow ? PricedFormat::gain(length, offset) : 0;
-  }
-  DEVICE bool is_worth(u32 gain, u32 offset) const { return saves(gain, offset, 5); }
+  static DEVICE u32 price(u32 offset) { return (highest_bit(offset) + 7) * kBit; }
+  static constexpr u32 kRunPrice = 0;
   static constexpr bool kRepeatsOffsets = false;
 };
 
 DEVICE_TABLE Effort kDeflateEfforts[] = {
-    {4, 1, 2, 16},  {4, 4, 2, 16},  {3, 11, 2, 32}, {3, 20, 2, 32},   {3, 28, 2, 32},
-    {3, 40, 2, 48}, {3, 56, 2, 64}, {3, 80, 2, 96}, {3, 128, 2, 128},
+    {4, 1, 8, 16, false, 2},  {4, 3, 8, 16, false, 2},  {3, 6, 16, 32, false, 2},
+    {3, 8, 16, 32, true, 2},  {3, 14, 16, 48, true, 2}, {3, 22, 16, 64, true, 3},
+    {3, 36, 16, 64, true, 3}, {3, 56, 16, 64, true, 3}, {3, 96, 16, 128, true, 3},
 };
 
 // The arrays below hold three alphabets, one after another: literals and lengths, distances, and code lengths.

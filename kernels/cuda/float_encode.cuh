@@ -11,6 +11,7 @@
 
 struct FloatTables {
   u32 alone[kFloatSymbols], delta[kMaxContexts][kDeltaSymbols];
+  u32 inverses[kFloatSymbols];   // inverse_of each entry of `alone`
   u32 alone_bytes, delta_bytes;  // the sizes of the tables and the words
 };
 
@@ -48,7 +49,7 @@ DEVICE void make_float_tables(FloatInput in, const FloatLayout& layout, FloatTab
       atomic_add(&tables.delta[layout.context(before)][layout.split<true>(stretch.at(word, skip), before).symbol], 1);
     });
   };
-  for_each_loaded<2>(thread_index(), count_stretches(layout, in.length), kFloatThreads, load, count);
+  for_each_loaded<4>(thread_index(), count_stretches(layout, in.length), kFloatThreads, load, count);
   barrier();
   NO_UNROLL for (u32 i = warp_index(); i <= (in.base ? layout.contexts : 0); i += kFloatThreads / kWarp) {
     u32* table = i == 0 ? tables.alone : tables.delta[i - 1];
@@ -56,6 +57,8 @@ DEVICE void make_float_tables(FloatInput in, const FloatLayout& layout, FloatTab
     warp_barrier();
     u32 bytes = bits / 8 + write_table(table, i == 0 ? kFloatSymbols : kDeltaSymbols, nullptr);
     if (lane_index() == 0) atomic_add(i == 0 ? &tables.alone_bytes : &tables.delta_bytes, bytes);
+    for (u32 symbol = lane_index(); i == 0 && symbol < kFloatSymbols; symbol += kWarp)
+      tables.inverses[symbol] = inverse_of(table[symbol]);
   }
   barrier();
 }
@@ -89,44 +92,55 @@ DEVICE u32 write_float_rows(FloatInput in, const FloatLayout& layout, FloatEncod
   const FloatTables& tables = shared.coding.tables;
   Window<true> elements(in.bytes, shared.coding.plain, in.length);
   Window<true> bases(Delta ? in.base : in.bytes, shared.coding.base, in.length);
-  u32 count = layout.elements(in.length), state = kLowestState;
+  u32 count = layout.elements(in.length), state = kLowestState, lane = lane_index();
 
   NO_UNROLL for (i32 first = (count - 1) / kGroup * kGroup; first >= 0; first -= kGroup) {
     if (size + kSpareBytes >= in.length) return 0;
     elements.reach(layout.place_of(first));
     if (Delta) bases.reach(layout.place_of(first));
 
-    // A lane's state does not depend on the other lanes. So it first encodes all the rows, and only notes its words.
-    u32 words[kRowsAtOnce * Steps], step = 0;
-    bool spills[kRowsAtOnce * Steps];
+    // One warp alone runs this loop, so its time is the sum of its waits. It first looks up all rows together.
+    struct {
+      u32 entry, inverse, raw, bits;
+    } rows[kRowsAtOnce];
+    UNROLL for (u32 row = 0; row < kRowsAtOnce; row++) {
+      u32 mine = first + row * kWarp + lane, at = layout.place_of(mine), before = Delta ? bases.word_at(at) : 0;
+      auto [symbol, raw] = layout.split<Delta>(elements.word_at(at), before);
+      u32 entry = Delta ? tables.delta[layout.context(before)][symbol] : tables.alone[symbol];
+      rows[row] = {entry, Delta ? inverse_of(entry) : tables.inverses[symbol], raw, layout.raw_bits<Delta>(symbol)};
+      // A lane without an element codes a symbol that is certain, which leaves its state as it is.
+      if (mine >= count) rows[row] = {kSlots << 16, 0, 0, 0};
+    }
+
+    // A lane's state does not depend on the other lanes. So it then encodes all the rows, and only notes its words.
+    u32 words[kRowsAtOnce * Steps], spilling[kRowsAtOnce * Steps], step = 0;
     auto spill_if = [&](bool is_full) {
-      words[step] = state, spills[step++] = is_full;
+      words[step] = state, spilling[step++] = ballot(is_full);
       state = is_full ? state >> 16 : state;
     };
     auto put_bits = [&](u32 value, u32 bits) {
-      spill_if(state >> 16 >> (16 - bits));
+      spill_if(state > ~0u >> bits);
       state = state << bits | value;
     };
     UNROLL for (i32 row = kRowsAtOnce - 1; row >= 0; row--) {
-      u32 mine = first + row * kWarp + lane_index(), at = layout.place_of(mine), before = Delta ? bases.word_at(at) : 0;
-      auto [symbol, raw] = layout.split<Delta>(elements.word_at(at), before);
-      u32 entry = Delta ? tables.delta[layout.context(before)][symbol] : tables.alone[symbol];
-      u32 bits = layout.raw_bits<Delta>(symbol);
-      // A lane without an element codes a symbol that is certain, which leaves its state as it is.
-      if (mine >= count) entry = kSlots << 16, raw = 0, bits = 0;
+      auto [entry, inverse, raw, bits] = rows[row];
       if (Steps == 3) put_bits(raw >> 16, saturating_sub(bits, 16));
       put_bits(u16(raw), min(bits, 16));
       u32 frequency = frequency_of(entry);
-      spill_if(state >> (32 - kSlotBits) >= frequency);
-      state += state / frequency * (kSlots - frequency) + u16(entry);
+      spill_if(state > (frequency << (32 - kSlotBits)) - 1);
+      u32 quotient = u64(state) * inverse >> 32;
+      quotient += state - quotient * frequency >= frequency;
+      state += quotient * (kSlots - frequency) + u16(entry);
     }
 
-    u32 spilling[kRowsAtOnce * Steps];
-    UNROLL for (u32 i = 0; i < kRowsAtOnce * Steps; i++) spilling[i] = ballot(spills[i]);
+    // With their places computed beforehand, the stores need no branches.
+    u32 places[kRowsAtOnce * Steps];
     UNROLL for (u32 i = 0; i < kRowsAtOnce * Steps; i++) {
-      u16* to = reinterpret_cast<u16*>(out + (size + 2 * bit_count(spilling[i] & lanes_below())));
-      if (spills[i]) *to = words[i];
+      places[i] = computed_here(size + 2 * bit_count(low_bits(spilling[i], lane)));
       size += 2 * bit_count(spilling[i]);
+    }
+    UNROLL for (u32 i = 0; i < kRowsAtOnce * Steps; i++) {
+      if (spilling[i] >> lane & 1) *reinterpret_cast<u16*>(out + places[i]) = words[i];
     }
   }
   u16* states = reinterpret_cast<u16*>(out + size) + 2 * lane_index();

@@ -107,8 +107,9 @@ class Window {
       warp_barrier();
       reinterpret_cast<Bytes16*>(space_.words)[next_ % 2 * kWarp + lane_index()] = fetched_;
       next_ += Backwards ? -1 : 1;
-      fetch();
+      // Fetching last lets the load go straight to `fetched_`. A copy from another register would wait for it.
       warp_barrier();
+      fetch();
     }
   }
 

@@ -54,14 +54,18 @@ DEVICE FloatGuess guess_floats(const u8* bytes, u32 length, FloatSampleSpace& sp
   u32 words = length / 4 - 1, runs = min(words / kWarp, kMaxRuns), samples = runs * kWarp, used[4] = {};
   clear_aligned<kFloatThreads>(&space, sizeof space);
   barrier();
-  for (u32 run = warp_index(); run < runs; run += kFloatThreads / kWarp) {
+  auto load = [&](u32 run) {
+    const u32* pair = reinterpret_cast<const u32*>(bytes) + run * words / runs + lane_index();
+    return pair[0] | u64(pair[1]) << 32;
+  };
+  for_each_loaded<8>(warp_index(), runs, kFloatThreads / kWarp, load, [&](u32, u64 pair) {
     UNROLL for (u32 lead = 0; lead < 4; lead++) {
-      u32 word = word_at(bytes, 4 * (run * words / runs + lane_index()) + lead);
+      u32 word = pair >> 8 * lead;
       atomic_add(&space.symbols[lead][u8(word >> 23)], 1);
       atomic_add(&space.top_bytes[lead][word >> 24], 1);
       used[lead] |= word;
     }
-  }
+  });
   UNROLL for (u32 lead = 0; lead < 4; lead++) {
     u32 all = warp_total<Or>(used[lead]);
     if (lane_index() == 0) atomic_or(&space.used_bits[lead], all);
@@ -189,7 +193,7 @@ DEVICE bool survey_elements(const u8* bytes, u32 length, FloatLayout& layout, u3
   // The start of a block of text or code is enough to show its repeats.
   u32 count = count_stretches(layout, length);
   NO_UNROLL for (u32 first = 0, end = count / 16; first < count; first = end, end = count) {
-    for_each_loaded<2>(first + thread_index(), end, kFloatThreads, load, survey);
+    for_each_loaded<4>(first + thread_index(), end, kFloatThreads, load, survey);
     if (block_scan<Add, kFloatThreads>(scan, repeated).total > max_repeated) return false;
   }
   layout.drop_unused_bits(block_scan<Or, kFloatThreads>(scan, used).total);

@@ -6,6 +6,9 @@
 // An encoder's entry is start | frequency << 16, or zero for a symbol that does not occur.
 DEVICE u32 frequency_of(u32 entry) { return entry >> 16; }
 
+// Multiplying by this and dropping 32 bits divides by the frequency. The quotient is exact, or one too low.
+DEVICE u32 inverse_of(u32 entry) { return ~0u / max(frequency_of(entry), 1); }
+
 // Replaces counts with entries, and returns the number of bits in which those code the elements. The whole warp must
 // call it.
 template <bool Delta>

@@ -7,8 +7,8 @@
 // FseEncoder is an encoding table. A state is the table's size plus the index of a cell.
 struct FseEncoder {
   struct alignas(8) Step {
-    u32 bits_bias;  // (state + bits_bias) >> 16 is the number of bits to write
-    u16 first, cells;
+    u32 bits_bias;   // (state + bits_bias) >> 16 is the number of bits to write
+    i32 place_bias;  // the next state is states[(state >> bits) + place_bias]
   } steps[kMaxFseSymbols];
   u16 states[1 << kMaxFseLog];  // grouped by symbol
   u32 log;
@@ -18,23 +18,30 @@ struct FseEncoder {
     for (u32 symbol = lane_index(), before = 0; symbol < kMaxFseSymbols; symbol += kWarp) {
       u32 cells = space.cells(symbol), end = before + warp_scan_inclusive<Add>(cells);
       u32 max_bits = accuracy - highest_bit(cells | 1);
-      steps[symbol] = {(max_bits << 16) - (cells << max_bits), u16(end - cells), u16(cells)};
+      steps[symbol] = {(max_bits << 16) - (cells << max_bits), i32(end - 2 * cells)};
       before = shuffle(end, kWarp - 1);
     }
     if (lane_index() == 0) log = accuracy;
-    lay_out_fse(space, accuracy,
-                [&](u32 cell, u32 symbol, u32 rank) { states[steps[symbol].first + rank] = (1 << accuracy) + cell; });
+    lay_out_fse(space, accuracy, [&](u32 cell, u32 symbol, u32 rank) {
+      states[steps[symbol].place_bias + space.cells(symbol) + rank] = (1 << accuracy) + cell;
+    });
   }
 
   // Returns the state for the first symbol that is written, which the decoder reads last.
-  DEVICE u32 start(u32 symbol) const { return states[steps[symbol].first]; }
+  DEVICE u32 start(u32 symbol) const {
+    BitCounter ignored;
+    return step(before(symbol), symbol, ignored);
+  }
+
+  // Returns a state from which a step leads to start(symbol).
+  DEVICE u32 before(u32 symbol) const { return u16(-steps[symbol].bits_bias); }
 
   template <class Writer>
   DEVICE u32 step(u32 state, u32 symbol, Writer& out) const {
     Step step = steps[symbol];
     u32 bits = (state + step.bits_bias) >> 16;
     out.put(low_bits(state, bits), bits);
-    return states[step.first + (state >> bits) - step.cells];
+    return states[i32(state >> bits) + step.place_bias];
   }
 
   template <class Writer>

@@ -7,16 +7,17 @@ struct Lz4Format {
   // The format keeps matches away from the end: none starts in the last 11 bytes, or covers the last 5.
   static DEVICE u32 starts_below(u32 length) { return saturating_sub(length, 11); }
   static DEVICE u32 match_limit(u32 length) { return saturating_sub(length, 5); }
-  static DEVICE u32 gain(u32 length, u32) { return saturating_sub(length, kMinMatch - 1); }
-  static DEVICE bool is_worth(u32, u32) { return true; }
-  static constexpr u32 kLookAhead = 1;
-  static DEVICE u32 waiting_price(u32) { return 0; }
+  static DEVICE u32 gain(u32 length, u32) { return length; }
+  static DEVICE u32 literal_price() { return 8 * kBit; }
+  static DEVICE u32 price(u32) { return 24 * kBit; }
+  static constexpr u32 kRunPrice = 0, kWaitingPrice = 0;
   static constexpr bool kRepeatsOffsets = false;
 };
 
 DEVICE_TABLE Effort kLz4Efforts[] = {
-    {5, 1, 2, 16}, {5, 2, 2, 16},  {4, 2, 2, 16},  {4, 4, 2, 16},   {4, 6, 2, 32},
-    {4, 8, 2, 32}, {4, 16, 2, 32}, {4, 32, 2, 64}, {4, 64, 2, 128},
+    {4, 1, 8, 16, false, 1}, {4, 1, 8, 16, false, 2},  {4, 2, 8, 16, false, 2},
+    {4, 3, 8, 16, false, 2}, {4, 4, 16, 32, false, 2}, {4, 4, 16, 48, true, 2},
+    {4, 8, 16, 64, true, 3}, {4, 20, 16, 64, true, 3}, {4, 48, 16, 128, true, 3},
 };
 
 // Returns the number of extension bytes. A length of 15 or more continues after the token, in bytes of up to 255.

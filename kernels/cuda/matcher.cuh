@@ -3,16 +3,23 @@
 // A Format type describes which matches a codec can encode, and what they are worth:
 //   kMinMatch, kWindow                         the minimum match length (3 or 4), and the maximum offset
 //   starts_below(length), match_limit(length)  the limits on a match's start and end in a block of that length
-//   gain(length, offset)                       ranks the matches at a position; zero if one cannot be encoded
-//   is_worth(gain, offset)                     whether a match is cheaper than its literals
-//   kLookAhead, waiting_price(ahead)           lazy matching: the extra gain for which a later match is preferred
+//   literal_price(), price(offset)             the cost of one literal, and of a match
+//   kRunPrice                                  the extra cost of a run of literals, compared with none
+//   gain(length, offset)                       lazy matching: ranks the matches that cost less than their literals
+//   kWaitingPrice                              lazy matching: the extra gain for which the next position's match wins
 //   kRepeatsOffsets, prefers_repeat(a, b)      whether recent offsets are cheaper, and when to choose one
 #pragma once
 #include "parse.cuh"
 
 union MatcherSpace {
   ChainSpace chains;
-  ParseSpace parse;
+  struct {
+    u64 worth_taking[kMatchThreads];  // a bit for each position
+    union {
+      SearchSpace search;
+      ParseSpace parse;
+    };
+  };
 };
 
 // EncoderCore is the memory that needs atomics or is used most. It fits in the 48 KiB of shared memory of every card.
@@ -88,8 +95,9 @@ struct EncodeContext {
     MatcherSpace& space = core.matcher;
     link_chains(text, effort.hashed_bytes, space.chains, links.at);
     if (!has_matches(text, links.at)) return 0;
-    search_chains(text, format, effort, links.at, reinterpret_cast<u32*>(space.parse.worth_taking));
-    return choose_matches<Format>(text, effort.walks, links.at, space.parse, core.scan, matches);
+    search_chains(text, format, effort, links.at, space.search, reinterpret_cast<u8*>(space.worth_taking));
+    u64 worth_taking = thread_index() * kStripe < text.length ? space.worth_taking[thread_index()] : 0;
+    return choose_matches<Format>(text, effort.walks, links.at, worth_taking, space.parse, core.scan, matches);
   }
 };
 

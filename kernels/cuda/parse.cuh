@@ -3,8 +3,9 @@
 // A greedy parse is serial, but two parses from different starts soon converge. So each thread first walks its stripe
 // from the first byte. That shows where the parse leaves each stripe, and so where it enters the next. A second walk
 // from that entry nearly always leaves at the same place. Where it does not, the next stripe's first match is trimmed.
+//
+// A walk that chooses a repeat offset stores it in place of the offset that the search found for that position.
 #pragma once
-#include "scan.cuh"
 #include "search.cuh"
 
 constexpr u32 kStripe = kMaxBlock / kMatchThreads;
@@ -19,12 +20,17 @@ struct alignas(8) Match {
 constexpr u32 kMaxMatches = kMaxBlock / 3;
 
 // Recent holds the last two distinct offsets, or zero where unknown. Zstandard can encode those cheaply.
-struct alignas(4) Recent {
-  u16 last, before;
+struct Recent {
+  u32 packed;
 
-  DEVICE void use(u32 offset) {
-    if (offset != last) before = last, last = offset;
-  }
+  DEVICE u32 last() const { return u16(packed); }
+  DEVICE u32 before() const { return packed >> 16; }
+  DEVICE void use(u32 offset) { packed = offset == last() ? packed : packed << 16 | offset; }
+};
+
+// Choice is a match that the parse considers. Its offset is zero if there is none.
+struct Choice {
+  u32 start, offset, end;
 };
 
 // Entry is the position and the recent offsets with which the parse enters a stripe.
@@ -34,7 +40,6 @@ struct Entry {
 };
 
 struct ParseSpace {
-  u64 worth_taking[kMatchThreads];
   u32 entry[kMatchThreads];
   Recent recent[kMatchThreads];
   u16 jump[kMatchThreads];
@@ -45,67 +50,52 @@ struct ParseSpace {
 struct Walk {
   u64 starts = 0;
   u64 ends = 0;  // the last match's end has no bit if it lies beyond the stripe
-  // These masks mark the matches that use a recent offset instead of the best offset found for their position.
-  u64 repeats_last = 0, repeats_before = 0;
-  Recent at_entry, at_exit;
-  u32 exit;  // the first position after the stripe that no match covers
+  Recent at_exit = {};
+  u32 exit = 0;  // the first position after the stripe that no match covers
 };
 
 template <class Format>
 class StripeParser {
  public:
-  DEVICE StripeParser(Text text, const u16* offsets, ParseSpace& space)
+  DEVICE StripeParser(Text text, u16* offsets, u64 worth_taking, ParseSpace& space)
       : text_(text),
         offsets_(offsets),
+        worth_taking_(worth_taking),
         match_limit_(Format::match_limit(text.length)),
         space_(space),
         begin_(thread_index() * kStripe),
         stop_(begin_ + kStripe) {}
 
-  // Parses from `entry` to the end of the stripe. In a format without repeat offsets, a choice does not depend on
-  // earlier choices. So as soon as the parse reaches a match of the `earlier` walk, it reuses the rest of that walk.
+  // Parses from `entry` to the end of the stripe. As soon as the parse has converged with the `earlier` walk, it reuses
+  // the rest of that walk. With repeat offsets, a choice depends on the two before it, so those should agree too.
   DEVICE Walk walk(Entry entry, const Walk& earlier) const {
     // A single thread extends a match only up to `limit`. The whole warp extends longer matches afterwards.
     u32 limit = min(stop_ + kStripe, match_limit_);
-    u64 worth_taking = begin_ < text_.length ? space_.worth_taking[thread_index()] : 0;
-    Walk walk;
-    walk.at_entry = walk.at_exit = entry.recent;
-    u32 at = entry.at, offset = 0;
-    bool unmeasured = false;
+    Walk walk{.at_exit = entry.recent};
+    u32 at = entry.at, offset = 0, agreements = 0;
     while (at < stop_) {
-      Match match{0, 0, 0};
-      u32 start = stop_;
-      if (u64 ahead = worth_taking >> (at - begin_)) {
-        start = at + trailing_zeros64(ahead);
-        if (u64 bit = bit_of(start); !Format::kRepeatsOffsets && earlier.starts & bit) {
-          walk.starts |= earlier.starts & -bit;
-          walk.ends |= earlier.ends & -bit & ~bit;
-          at = earlier.exit;
-          break;
-        }
-        match = {u16(start), offsets_[start], text_.match_end(start + Format::kMinMatch, offsets_[start], limit)};
+      u64 ahead = worth_taking_ & -bit_of(at), next = ahead & -ahead;
+      if (earlier.starts & next && agreements >= 2 * Format::kRepeatsOffsets) {
+        walk.starts |= earlier.starts & -next;
+        walk.ends |= earlier.ends & -next & ~next;
+        walk.at_exit = earlier.at_exit;
+        at = earlier.exit, offset = 0;
+        break;
       }
+      Choice match = choose(at, begin_ + trailing_zeros64(ahead), walk.at_exit, limit);
+      if (!match.offset) break;
       if constexpr (Format::kRepeatsOffsets) {
-        Match repeat = find_repeat(at, start + 2, walk.at_exit, limit);
-        if (repeat.end && (!match.end || Format::prefers_repeat(repeat, match))) {
-          match = repeat;
-          if (repeat.offset == walk.at_exit.last) {
-            walk.repeats_last |= bit_of(repeat.start);
-          } else {
-            walk.repeats_before |= bit_of(repeat.start);
-          }
-        }
-        if (match.end) walk.at_exit.use(match.offset);
+        agreements += earlier.starts & bit_of(match.start) && offsets_[match.start] == match.offset;
+        offsets_[match.start] = match.offset;
+        walk.at_exit.use(match.offset);
       }
-      if (!match.end) break;
       walk.starts |= bit_of(match.start);
       at = match.end, offset = match.offset;
       if (at < stop_) walk.ends |= bit_of(at);
-      unmeasured = at == stop_ + kStripe;
     }
     walk.exit = max(at, stop_);
 
-    for (u32 waiting = ballot(unmeasured); waiting;) {
+    for (u32 waiting = ballot(offset && at == stop_ + kStripe); waiting;) {
       u32 lane = trailing_zeros(waiting);
       u32 end = text_.match_end_by_warp(shuffle(limit, lane), shuffle(offset, lane), match_limit_);
       if (lane == lane_index()) walk.exit = end;
@@ -152,7 +142,7 @@ class StripeParser {
     Scanned place = block_scan<Add, kMatchThreads>(scan, bit_count64(walk.starts));
     for (Match* out = matches + place.before; walk.starts; drop_first(walk)) {
       u32 start = begin_ + trailing_zeros64(walk.starts);
-      *out++ = {u16(max(start, entry)), first_offset(walk), first_end(walk)};
+      *out++ = {u16(max(start, entry)), offsets_[start], first_end(walk)};
     }
     barrier();
     return place.total;
@@ -161,49 +151,63 @@ class StripeParser {
  private:
   DEVICE u32 first_end(const Walk& walk) const { return walk.ends ? begin_ + trailing_zeros64(walk.ends) : walk.exit; }
 
-  DEVICE u16 first_offset(const Walk& walk) const {
-    u64 bit = walk.starts & -walk.starts;
-    if (walk.repeats_last & bit) return walk.at_entry.last;
-    if (walk.repeats_before & bit) return walk.at_entry.before;
-    return offsets_[begin_ + trailing_zeros64(bit)];
-  }
-
   DEVICE u64 bit_of(u32 position) const { return u64(1) << (position - begin_); }
 
-  // Returns the first match at a recent offset that starts in the stripe and in [at, below). Its end is zero if there
-  // is none.
-  DEVICE Match find_repeat(u32 at, u32 below, Recent recent, u32 limit) const {
-    below = recent.last ? min(min(below, stop_), Format::starts_below(text_.length)) : 0;
-    u32 second = recent.before ? recent.before : recent.last;
-    NO_UNROLL for (; at < below; at++) {
-      u32 here = text_.load4(at);
-      auto repeats = [&](u32 offset) { return (here ^ text_.load4(at - offset)) << 8 * (4 - Format::kMinMatch) == 0; };
-      bool last = repeats(recent.last), before = repeats(second);
-      if (last || before) {
-        u32 offset = last ? recent.last : second;
-        return {u16(at), u16(offset), text_.match_end(at + Format::kMinMatch, offset, limit)};
-      }
+  // Returns the next match from `at`: the one that the search found for `start`, or one with a recent offset. `start`
+  // is the stripe's end if the search found no more.
+  DEVICE Choice choose(u32 at, u32 start, Recent recent, u32 limit) const {
+    auto measured = [&](Choice match) {
+      if (match.offset) match.end = text_.match_end(match.start + Format::kMinMatch, match.offset, limit);
+      return match;
+    };
+    Choice found{start, start < stop_ ? offsets_[start] : 0u};
+    if constexpr (Format::kRepeatsOffsets) {
+      Choice repeat = find_repeat(at, start + 2, recent), first = measured(repeat.offset ? repeat : found);
+      // A repeat that ends this early leaves room for the other match.
+      if (!found.offset || first.offset == found.offset || first.end <= start + 1) return first;
+      found = measured(found);
+      return Format::prefers_repeat(first, found) ? first : found;
     }
-    return {0, 0, 0};
+    return measured(found);
+  }
+
+  // Returns the first match at a recent offset that starts in the stripe and in [at, below), without its end.
+  DEVICE Choice find_repeat(u32 at, u32 below, Recent recent) const {
+    static_assert(Format::kMinMatch == 3);
+    below = recent.last() ? min(min(below, stop_), Format::starts_below(text_.length)) : 0;
+    u32 second = recent.before() ? recent.before() : recent.last();
+    u64 last = 0, either = 0;
+    NO_UNROLL for (; at < below; at += 6) {
+      // Tests six positions at once. The lowest bit of the result is in the first byte that starts three equal ones.
+      auto repeats = [&, here = text_.load8(at)](u32 offset) {
+        u64 difference = here ^ text_.load8(at - offset);
+        difference |= difference >> 8 | difference >> 16;
+        return (difference - 0x010101010101) & ~difference & 0x808080808080;
+      };
+      last = repeats(recent.last()), either = last | repeats(second);
+      if (either) break;
+    }
+    u32 start = at + trailing_zeros64(either) / 8;
+    return {start, start >= below ? 0 : last & either & -either ? recent.last() : second};
   }
 
   DEVICE void drop_first(Walk& walk) const {
-    if (Format::kRepeatsOffsets) walk.at_entry.use(first_offset(walk));
     walk.starts &= walk.starts - 1;
     walk.ends &= walk.ends - 1;
   }
 
   Text text_;
-  const u16* offsets_;
+  u16* offsets_;
+  u64 worth_taking_;
   u32 match_limit_;
   ParseSpace& space_;
   u32 begin_, stop_;
 };
 
 template <class Format>
-DEVICE u32 choose_matches(Text text, u32 walks, const u16* offsets, ParseSpace& space, ScanSpace& scan,
+DEVICE u32 choose_matches(Text text, u32 walks, u16* offsets, u64 worth_taking, ParseSpace& space, ScanSpace& scan,
                           Match* matches) {
-  StripeParser<Format> parser(text, offsets, space);
+  StripeParser<Format> parser(text, offsets, worth_taking, space);
   Entry entry{thread_index() * kStripe, {}};
   Walk chosen;
   NO_UNROLL for (u32 i = 0; i < walks; i++) {

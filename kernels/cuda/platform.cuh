@@ -27,7 +27,12 @@ DEVICE Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 
-DEVICE u32 thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
+DEVICE u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
 DEVICE u32 block_index() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 DEVICE u32 grid_size() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 
@@ -64,6 +69,13 @@ DEVICE bool team_barrier_any(bool vote) {
 // GPU's lanes do so anyway, so only the host build acts on it.
 DEVICE void keep_in_step() {}
 
+// Returns its argument, and keeps the compiler from moving that computation elsewhere, where it would need more
+// registers.
+DEVICE u32 computed_here(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // All 32 lanes must make these calls together.
 DEVICE void warp_barrier() { __nvvm_bar_warp_sync(~0u); }
 DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
@@ -74,6 +86,7 @@ DEVICE u32 shuffle_up(u32 value, u32 by) { return __nvvm_shfl_sync_up_i32(~0u, v
 DEVICE u32 atomic_exchange(u32* at, u32 value) { return __nvvm_atom_xchg_gen_i((int*)at, value); }
 DEVICE void atomic_or(u32* at, u32 value) { __nvvm_atom_or_gen_i((int*)at, value); }
 DEVICE void atomic_xor(u32* at, u32 value) { __nvvm_atom_xor_gen_i((int*)at, value); }
+DEVICE void atomic_max(u32* at, u32 value) { __nvvm_atom_max_gen_ui(at, value); }
 DEVICE void atomic_add(u32* at, u32 value) { __nvvm_atom_add_gen_i((int*)at, value); }
 // Returns the old value and adds one, except that `last` wraps to zero.
 DEVICE u32 atomic_increment(u32* at, u32 last) { return __nvvm_atom_inc_gen_ui(at, last); }
@@ -97,6 +110,12 @@ DEVICE u32 leading_zeros(u32 x) {
   asm("clz.b32 %0, %1;" : "=r"(result) : "r"(x));
   return result;
 }
+// Returns the position of the highest set bit, or ~0 for zero.
+DEVICE u32 highest_bit(u32 x) {
+  u32 result;
+  asm("bfind.u32 %0, %1;" : "=r"(result) : "r"(x));
+  return result;
+}
 DEVICE u32 reverse_bits(u32 x) { return __builtin_bitreverse32(x); }
 DEVICE u32 trailing_zeros(u32 x) { return leading_zeros(reverse_bits(x)); }
 
@@ -109,10 +128,8 @@ DEVICE float rough_log2(float x) { return __nvvm_lg2_approx_ftz_f(x); }
 DEVICE u32 lane_index() { return thread_index() % kWarp; }
 DEVICE u32 warp_index() { return thread_index() / kWarp; }
 DEVICE u32 bit_count(u32 x) { return __builtin_popcount(x); }
-DEVICE u32 trailing_zeros64(u64 x) { return u32(x) ? trailing_zeros(u32(x)) : 32 + trailing_zeros(x >> 32); }
+DEVICE u32 trailing_zeros64(u64 x) { return (u32(x) ? 0 : 32) + trailing_zeros(u32(x) ? u32(x) : x >> 32); }
 DEVICE u32 bit_count64(u64 x) { return __builtin_popcountll(x); }
-// Returns the position of the highest set bit. x must not be zero.
-DEVICE u32 highest_bit(u32 x) { return 31 - leading_zeros(x); }
 // Returns the lowest `count` bits of x. `count` must be below 32.
 DEVICE constexpr u32 low_bits(u32 x, u32 count) { return x & ((1u << count) - 1); }
 DEVICE u32 lanes_below() { return low_bits(~0u, lane_index()); }

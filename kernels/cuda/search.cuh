@@ -1,92 +1,101 @@
-// Match finder, stage 2: every position searches its hash chain for its best match.
+// Match finder, stage 2: finds the best match for every position.
+//
+// Each position tries only a few candidates from its hash chain. That is enough because positions share what they find.
+// A long match is far down the chains of its common words, but near the top for its rarest. So matches are extended in
+// both directions, and each position takes the one that reaches furthest among all that cover it.
 #pragma once
 #include "chains.cuh"
+#include "starts.cuh"
+
+constexpr u32 kSearchTile = kGroupSize * kMatchThreads;
 
 // Effort holds the search parameters of one compression level.
 struct Effort {
-  u32 hashed_bytes;  // 3 to 7
-  u32 depth;         // candidates tried for each position
-  u32 walks;         // passes of the parse; 2 or more
-  u32 nice_length;   // matches at least this long count as equally good; 16 or more
+  u32 hashed_bytes;    // 3 to 7
+  u32 depth;           // candidates tried for each position
+  u32 compared_bytes;  // of each candidate; 8 or 16
+  u32 extension;       // the most bytes by which the search extends a match in each direction; a multiple of 16
+  bool plans;          // whether plan_starts replaces lazy matching
+  u32 walks;           // passes of the parse
 };
 
-struct Found {
-  u32 gain = 0, offset = 0;
+struct SearchSpace {
+  Group extended[kMatchThreads + 1];  // the best extended match that starts at each position of the tile
 };
 
-// Searches a short chain by comparing every candidate. It has no branch, so all lanes stay busy.
-template <class Format>
-DEVICE Found search_all(Text text, u32 at, u32 max_length, u32 depth, const u16* links) {
-  Bytes16 mine = text.load16(at);
-  Found best;
-  NO_UNROLL for (u32 candidate = at; depth; depth--) {
-    candidate = links[candidate];
-    u32 gain = Format::gain(min(common_prefix(mine, text.load16(candidate)), max_length), at - candidate);
-    if (candidate < at && gain > best.gain) best = {gain, at - candidate};
-  }
-  return best;
-}
-
-// Searches a long chain. A more distant match is better only if it is longer, so comparing one word at the end of the
-// best match so far rules out most candidates.
-template <class Format>
-DEVICE Found search_longer(Text text, u32 at, u32 max_length, u32 depth, const u16* links) {
-  Bytes16 mine = text.load16(at);
-  Found best;
-  u32 probe = 0, wanted = mine[0], mask = ~0u >> 8 * (4 - Format::kMinMatch);
-  NO_UNROLL for (u32 next = links[at];;) {
-    // Each lane skips candidates independently, and the lanes reconverge for the expensive comparison.
-    u32 here;
-    bool promising = false;
-    NO_UNROLL for (; !promising && depth && at - next + kWarp <= Format::kWindow + kWarp; depth--) {
-      here = next, next = links[here];
-      promising = !((text.load4(here + probe) ^ wanted) & mask) && here < at;
+// Tries `depth` candidates for each position of the group at `first`. It has no branch, so all lanes stay busy.
+template <class Format, u32 ComparedBytes>
+DEVICE Group search_group(Text text, u32 first, u32 depth, const u16* links) {
+  u32 match_limit = Format::match_limit(text.length), candidates[kGroupSize];
+  Snippet<ComparedBytes> mine[kGroupSize];
+  UNROLL for (u32 i = 0; i < kGroupSize; i++) mine[i] = text.from(first).load<ComparedBytes>(i),
+                                              candidates[i] = first + i;
+  Group best{};
+  NO_UNROLL for (; depth; depth--) {
+    UNROLL for (u32 i = 0; i < kGroupSize; i++) {
+      u32 at = first + i, candidate = candidates[i] = links[candidates[i]];
+      u32 end = min(at + mine[i].common_prefix(text.load<ComparedBytes>(candidate)), match_limit);
+      bool usable = Format::kWindow < kMaxBlock ? at - candidate - 1 < Format::kWindow : candidate < at;
+      best.at[i].keep_better(usable ? Found::of(end, at - candidate) : Found{});
     }
-    if (!promising) break;
-    u32 length = common_prefix(mine, text.load16(here));
-    length = length < 16 ? min(length, max_length) : text.match_end(at + 16, at - here, at + max_length) - at;
-    if (u32 gain = Format::gain(length, at - here); gain > best.gain) best = {gain, at - here};
-    if (length == max_length) break;
-    if (length >= 3) probe = length - 3, wanted = text.load4(at + probe), mask = ~0u;
   }
   return best;
 }
 
-// Replaces each link with the offset of the position's best match. It sets the position's bit in `worth_taking` if that
-// match is better than literals followed by the match at one of the next positions.
+// Measures the match with this offset around `middle`, which is a multiple of four, and notes it at its start.
+DEVICE void extend_match(Text text, u32 middle, u32 offset, u32 extension, u32 tile, u32 match_limit,
+                         SearchSpace& space) {
+  constexpr u32 kStep = 16;
+  u32 start = middle, end = middle;
+  NO_UNROLL for (u32 done = 0; done < extension && end == middle + done && end < match_limit; done += kStep) end +=
+      text.from(end).load<kStep>(0).common_prefix(text.load<kStep>(end - offset));
+  NO_UNROLL for (u32 done = 0; done < extension && start == middle - done && start >= offset + kStep; done += kStep)
+      start -= text.from(start - kStep).load<kStep>(0).common_suffix(text.load<kStep>(start - kStep - offset));
+  u32 place = saturating_sub(start, tile);
+  atomic_max(&space.extended[place / kGroupSize].at[place % kGroupSize].packed,
+             Found::of(min(end, match_limit), offset).packed);
+}
+
+// Replaces each link with the offset of the position's best match, and sets the position's bit in `worth_taking` if a
+// match should start there. Every thread must call it. It ends in a barrier.
 //
 // Tiles are processed from the end backwards. Chains lead only to earlier tiles, so no link is needed after it has been
 // replaced.
 template <class Format>
-DEVICE void search_chains(Text text, Format format, Effort effort, u16* links, u32* worth_taking) {
-  constexpr u32 kPerLane = 4, kTile = kPerLane * kMatchThreads;
-  u32 starts_below = Format::starts_below(text.length), match_limit = Format::match_limit(text.length);
-
-  for (u32 tile = divide_up(text.length, kTile); tile-- > 0;) {
-    u32 first = tile * kTile + warp_index() * kPerLane * kWarp + lane_index();
-    u32 offsets[kPerLane], gain_after = 0;
-
-    UNROLL for (i32 i = kPerLane - 1; i >= 0; i--) {
-      u32 at = first + i * kWarp, max_length = min(match_limit - at, effort.nice_length);
-      Found best;
-      if (at < starts_below)
-        best = effort.nice_length == 16 ? search_all<Format>(text, at, max_length, effort.depth, links)
-                                        : search_longer<Format>(text, at, max_length, effort.depth, links);
-      offsets[i] = best.offset;
-
-      u32 best_gain = best.gain && format.is_worth(best.gain, best.offset) ? best.gain : 0;
-      bool takes = best_gain;
-      UNROLL for (u32 ahead = 1; ahead <= Format::kLookAhead; ahead++) {
-        u32 later_gain = shuffle(lane_index() < ahead ? gain_after : best_gain, lane_index() + ahead);
-        takes &= best_gain + Format::waiting_price(ahead) >= later_gain;
-      }
-      u32 taken = ballot(takes);
-      if (lane_index() == 0) worth_taking[at / kWarp] = taken;
-      gain_after = best_gain;
-    }
-
+DEVICE void search_chains(Text text, Format format, Effort effort, u16* links, SearchSpace& space, u8* worth_taking) {
+  u32 starts_below = Format::starts_below(text.length), me = thread_index();
+  NO_UNROLL for (u32 tile = divide_up(text.length, kSearchTile) * kSearchTile; tile > 0;) {
+    tile -= kSearchTile;
+    space.extended[me] = {};
+    u32 first = tile + me * kGroupSize;
+    Group best{};
+    if (first < starts_below)
+      best = effort.compared_bytes == 8 ? search_group<Format, 8>(text, first, effort.depth, links)
+                                        : search_group<Format, 16>(text, first, effort.depth, links);
+    UNROLL for (u32 i = 1; i < kGroupSize; i++) best.at[i].keep_better(best.at[i - 1]);
     barrier();
-    UNROLL for (u32 i = 0; i < kPerLane; i++) links[first + i * kWarp] = offsets[i];
+    if (Found last = best.at[kGroupSize - 1]; last.end() >= first + kGroupSize)
+      extend_match(text, first + kGroupSize, last.offset(), effort.extension, tile, Format::match_limit(text.length),
+                   space);
+    barrier();
+
+    // A running maximum gives each position the best match that starts at or before it, within the warp.
+    Group extended = space.extended[me];
+    UNROLL for (u32 i = 1; i < kGroupSize; i++) extended.at[i].keep_better(extended.at[i - 1]);
+    u32 through = warp_scan_inclusive<Max>(max(best.at[kGroupSize - 1].packed, extended.at[kGroupSize - 1].packed));
+    Found inherited{shuffle_up(through, 1)};
+    u64 offsets = 0;
+    UNROLL for (u32 i = 0; i < kGroupSize; i++) {
+      best.at[i].keep_better(extended.at[i]);
+      if (lane_index() > 0) best.at[i].keep_better(inherited);
+      offsets |= u64(best.at[i].offset()) << 16 * i;
+    }
+    *reinterpret_cast<u64*>(links + first) = offsets;
+    u32* spare = &space.extended[me - lane_index()].at[0].packed;
+    u32 starts = effort.plans ? plan_starts(format, best, first, starts_below, spare)
+                              : lazy_starts(format, best, first, starts_below);
+    u32 earlier_starts = shuffle_up(starts, 1);
+    if (me % 2) worth_taking[first / 8] = earlier_starts | starts << kGroupSize;
   }
   barrier();
 }

@@ -4,21 +4,21 @@
 #include "zstd_sequences.cuh"
 
 struct ZstdFormat : PricedFormat {
-  DEVICE bool is_worth(u32 gain, u32 offset) const { return saves(gain, offset, 8); }
+  static DEVICE u32 price(u32 offset) { return (highest_bit(offset) + 9) * kBit; }
+  static constexpr u32 kRunPrice = 3 * kBit;
 
   static constexpr bool kRepeatsOffsets = true;
 
-  // Chooses a repeat offset if it gains about as much, or if it ends early enough that the other match can still
-  // follow.
-  static DEVICE bool prefers_repeat(Match repeat, Match other) {
-    u32 other_gain = gain(other.end - other.start, other.offset);
-    return repeat.end <= other.start + 1 || kByteGain * (repeat.end - repeat.start) + 5 >= other_gain;
+  // Chooses a repeat offset if it gains about as much.
+  static DEVICE bool prefers_repeat(Choice repeat, Choice other) {
+    return kByteGain * (repeat.end - repeat.start) + 3 >= gain(other.end - other.start, other.offset);
   }
 };
 
 DEVICE_TABLE Effort kZstdEfforts[] = {
-    {5, 1, 2, 16},  {4, 2, 2, 16},  {4, 3, 2, 16},  {4, 5, 2, 32},  {4, 8, 2, 32},
-    {4, 12, 3, 32}, {4, 16, 3, 32}, {4, 21, 3, 32}, {4, 28, 3, 32},
+    {4, 1, 8, 16, false, 1},  {4, 1, 8, 16, false, 2},  {4, 2, 8, 16, false, 2},
+    {4, 3, 16, 32, false, 2}, {4, 5, 16, 48, false, 2}, {4, 6, 16, 64, true, 3},
+    {4, 10, 16, 64, true, 3}, {4, 15, 16, 64, true, 3}, {4, 21, 16, 128, true, 3},
 };
 
 struct ZstdEncoder {
@@ -35,6 +35,7 @@ struct ZstdEncoder {
 
 struct ZstdCoder {
   const EncodeContext<ZstdEncoder>& context;
+  bool small_tables;  // FSE states converge twice as fast in them, for a tenth of a percent in size
 
   // Writes the frame's header and returns its size. The header has the content size, and no window, dictionary or
   // checksum.
@@ -55,7 +56,7 @@ struct ZstdCoder {
     ZstdEncoder::Space& space = context.core.encoder;
     LiteralsWriter writer(literals, space.literals);
     bool coded = writer.make_code();
-    if (warp_index() < kFields && sequences) make_table(Field(warp_index()), sequences, space.sequences);
+    if (warp_index() < kFields && sequences) make_table(Field(warp_index()), sequences, small_tables, space.sequences);
     if (warp_index() == kFields && coded) describe_huffman(space.literals);
     barrier();
 
@@ -84,5 +85,5 @@ struct ZstdCoder {
 };
 
 DEVICE Encoded ZstdEncoder::encode(const EncodeContext<ZstdEncoder>& context, u32 level, bool may_split) {
-  return encode_best<ZstdFormat>(context, ZstdCoder{context}, kZstdEfforts[level - 1], may_split);
+  return encode_best<ZstdFormat>(context, ZstdCoder{context, level <= 4}, kZstdEfforts[level - 1], may_split);
 }

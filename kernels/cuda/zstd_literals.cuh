@@ -28,6 +28,34 @@ DEVICE void put_description(u8* out, u32 at, const Description& description) {
   if (thread_index() < description.size) put_header(out, at + thread_index(), description.bytes[thread_index()]);
 }
 
+// Writes weight(count - 1) down to weight(0) from bit `at` of `out`, and returns the bit at which the stream ends. Two
+// FSE states alternate. Each lane takes a few weights and guesses its start states, as in find_entry_states. One whole
+// warp must call it.
+template <class Weight>
+DEVICE u32 put_weights(const FseEncoder& table, u32 count, Weight weight, u8* out, u32 at) {
+  u32 lane = lane_index(), each = divide_up(count, kWarp), end = saturating_sub(count, lane * each);
+  auto put_mine = [&](u32 states, auto& writer) {
+    NO_UNROLL for (u32 i = end; i-- > saturating_sub(end, each);) {
+      u32 next = i + 2 >= count ? table.start(weight(i)) : table.step(states >> 16, weight(i), writer);
+      states = states << 16 | next;
+      if (i == 0) table.end(states >> 16, writer), table.end(next, writer), writer.put(1, 1);
+    }
+    return states;
+  };
+  u32 entry = 0x10001 << table.log;
+  BitCounter counter;
+  for (bool changed = true; ballot(changed);) {
+    counter = {};
+    u32 handed = shuffle_up(put_mine(entry, counter), 1);
+    if ((changed = lane > 0 && end > 0 && handed != entry)) entry = handed;
+  }
+  u32 through = at + warp_scan_inclusive<Add>(counter.bits);
+  BitWriter writer(out, through - counter.bits);
+  put_mine(entry, writer);
+  writer.finish();
+  return shuffle(through, kWarp - 1);
+}
+
 // Writes the description of the Huffman code to space.tree. It lists the weights of all symbols but the last, either
 // compressed with FSE or as four bits each. One whole warp must call it.
 DEVICE void describe_huffman(LiteralsSpace& space) {
@@ -51,19 +79,12 @@ DEVICE void describe_huffman(LiteralsSpace& space) {
     if (lane == 0) {
       BitWriter out(space.tree.bytes, 8);
       describe_fse(space.fse, log, out);
-      out.put(0, -out.position(space.tree.bytes) % 8);
-      // Two FSE states alternate. The one that the decoder reads first is written last.
-      u32 turn = space.weights.start(weight(last - 1)), other = space.weights.start(weight(last - 2));
-      for (u32 symbol = last - 2; symbol-- > 0;) {
-        u32 next = space.weights.step(turn, weight(symbol), out);
-        turn = other, other = next;
-      }
-      space.weights.end(turn, out), space.weights.end(other, out);
-      out.put(1, 1), out.finish();
+      out.finish();
       size = divide_up(out.position(space.tree.bytes), 8);
-      space.tree.bytes[0] = size - 1;
     }
-    size = shuffle(size, 0);
+    size = divide_up(put_weights(space.weights, last, weight, space.tree.bytes, 8 * shuffle(size, 0)), 8);
+    warp_barrier();
+    if (lane == 0) space.tree.bytes[0] = size - 1;
     if (size - 1 > kMaxCompressedBytes) size = 0;
   }
   if (last <= kMaxDirectWeights && (size == 0 || direct_size <= size)) {

@@ -84,8 +84,8 @@ DEVICE u32 code_sequences(Text text, Match* matches, u32 count, u8* literals, Se
 }
 
 // Builds a field's FSE table in the cheapest mode: a single symbol, the predefined table, or a table fitted to the
-// block. One whole warp must call it.
-DEVICE void make_table(Field field, u32 count, SequencesSpace& space) {
+// block. A `smaller` table has at most half the cells that the format allows. One whole warp must call it.
+DEVICE void make_table(Field field, u32 count, bool smaller, SequencesSpace& space) {
   const FieldFormat& format = kFieldFormats[field];
   const u32* counts = space.counts[field];
   FseSpace& fse = space.fse[field];
@@ -103,7 +103,7 @@ DEVICE void make_table(Field field, u32 count, SequencesSpace& space) {
     mode = kDescribedTable;
     // A small alphabet gains nothing from a large table, and its states would converge slowly in find_entry_states.
     log = min(max(highest_bit(count) - 1, highest_bit(distinct) + 1), highest_bit(distinct) + 6);
-    log = min(max(log, 5), format.max_log);
+    log = min(max(log, 5), format.max_log - smaller);
     fit_fse(counts, count, log, fse);
     if (lane == 0) {
       BitWriter out(description.bytes, 0);
@@ -133,41 +133,50 @@ struct Shares {
   DEVICE u32 stop(u32 thread) const { return end(thread + 1); }
 };
 
-template <class Writer>
-DEVICE u32 advance(const FseEncoder& table, u32 state, u32 symbol, bool is_first, Writer& out) {
-  return is_first ? table.start(symbol) : table.step(state, symbol, out);
-}
-
 // Finds the FSE states with which each thread starts. `symbols` must have one byte for each field of each sequence.
 //
-// FSE encoding is serial, but different start states converge after a few symbols, because each step shifts bits out.
-// So each thread steps one field through a few shares from a guessed state. It then repeats from its neighbour's end
-// state, until no thread's start state changes.
+// FSE encoding is serial, but different start states converge, because each step shifts bits out. That takes up to a
+// few hundred symbols. So each thread steps one field through a few shares from a guessed state. It then repeats from
+// its neighbour's end state, until no thread's start state changes.
 DEVICE void find_entry_states(const CodedSequence* sequences, Shares shares, u8* symbols, SequencesSpace& space) {
   constexpr u32 kSharesEach = 4, kThreadsPerField = kMatchThreads / kSharesEach;
   static_assert(kFields * kMaxMatches <= kMaxBlock);
-  for (u32 i = thread_index(); i < shares.count; i += kMatchThreads) {
-    CodedSequence s = sequences[i];
-    UNROLL for (u32 field = 0; field < kFields; field++) symbols[field * shares.count + i] = s.symbol(Field(field));
+  u32 count = shares.count;
+  for (u32 i = thread_index(); i < count; i += kMatchThreads) {
+    CodedSequence s = sequences[count - 1 - i];
+    UNROLL for (u32 field = 0; field < kFields; field++) symbols[field * count + i] = s.symbol(Field(field));
   }
   barrier();
 
   u32 field = min(thread_index() / kThreadsPerField, kFields - 1),
       first = thread_index() % kThreadsPerField * kSharesEach;
-  bool active = thread_index() < kFields * kThreadsPerField && shares.end(first) > 0, changed = active;
   const FseEncoder& table = space.tables[field];
-  u16* entries = space.entries[field];
-  u32 entry = 1 << table.log;
+  u16* entries = space.entries[field] + first;
+  u32 begin = field * count + first * shares.each;
+  bool active = thread_index() < kFields * kThreadsPerField && shares.end(first) > 0;
+  bool has_successor = active && shares.end(first + kSharesEach) > 0;
+  u32 entry = table.before(symbols[active ? begin : field * count]);
+  if (active && first == 0) entries[0] = entry;
   BitCounter ignored;
-  do {
-    NO_UNROLL for (u32 share = first, state = entry; changed && share < first + kSharesEach; share++) {
-      for (u32 i = shares.end(share); i-- > shares.stop(share);)
-        state = advance(table, state, symbols[field * shares.count + i], i == shares.count - 1, ignored);
-      entries[share + 1] = state;
+  for (bool changed = has_successor; barrier_any(changed);) {
+    if (changed) {
+      // Most of the time goes to waiting for one state after another, so the loop loads four steps ahead of them.
+      u32 state = entry;
+      NO_UNROLL for (u32 at = begin; at < begin + kSharesEach * shares.each; at += kSharesEach) {
+        u32 four = Bits{reinterpret_cast<u32*>(symbols)}.peek32(8 * at);
+        UNROLL for (u32 i = 0; i < kSharesEach; i++) state = table.step(state, u8(four >> 8 * i), ignored);
+      }
+      entries[kSharesEach] = state;
     }
     barrier();
-    if ((changed = active && first > 0 && entries[first] != entry)) entry = entries[first];
-  } while (barrier_any(changed));
+    changed = has_successor && entries[0] != entry;
+    if (active) entry = entries[0];
+  }
+  NO_UNROLL for (u32 share = 1; active && share < kSharesEach && shares.end(first + share) > 0; share++) {
+    for (u32 i = 0; i < shares.each; i++) entry = table.step(entry, symbols[begin++], ignored);
+    entries[share] = entry;
+  }
+  barrier();
 }
 
 // Writes this thread's share of the sequences.
@@ -178,7 +187,9 @@ DEVICE void put_sequences(const CodedSequence* sequences, Shares shares, const S
   NO_UNROLL for (u32 i = shares.end(me); i-- > shares.stop(me);) {
     CodedSequence s = sequences[i];
     auto step = [&](Field field) {
-      states[field] = advance(space.tables[field], states[field], s.symbol(field), i == shares.count - 1, out);
+      const FseEncoder& table = space.tables[field];
+      states[field] =
+          i == shares.count - 1 ? table.start(s.symbol(field)) : table.step(states[field], s.symbol(field), out);
     };
     step(kOffset), step(kMatchLength), step(kLiteralLength);
     // Each base is a multiple of the size of its range, so the extra bits are simply the value's low bits.

@@ -50,6 +50,7 @@ inline void warp_barrier() { simt::sync_warp(0); }
 inline void barrier_anywhere() { barrier(); }
 inline bool barrier_anywhere_any(bool vote) { return barrier_any(vote); }
 inline void keep_in_step() { simt::sync_warp(0); }
+inline u32 computed_here(u32 value) { return value; }
 
 inline u32 ballot(bool vote) {
   const u32* votes = simt::sync_warp(u32(vote) << simt::thread % kWarp);
@@ -70,6 +71,7 @@ inline u32 atomic_exchange(u32* at, u32 value) {
 }
 inline void atomic_or(u32* at, u32 value) { *at |= value; }
 inline void atomic_xor(u32* at, u32 value) { *at ^= value; }
+inline void atomic_max(u32* at, u32 value) { *at = value > *at ? value : *at; }
 inline void atomic_add(u32* at, u32 value) { *at += value; }
 inline u32 atomic_increment(u32* at, u32 last) { return atomic_exchange(at, *at >= last ? 0 : *at + 1); }
 
@@ -77,6 +79,7 @@ inline u32 funnel_right(u32 low, u32 high, u32 bits) { return (u64(high) << 32 |
 inline u32 funnel_left(u32 low, u32 high, u32 bits) { return (u64(high) << 32 | low) << bits % 32 >> 32; }
 inline float rough_log2(float x) { return __builtin_log2f(x); }
 inline u32 leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
+inline u32 highest_bit(u32 x) { return 31 - leading_zeros(x); }
 inline u32 trailing_zeros(u32 x) { return x ? __builtin_ctz(x) : 32; }
 
 inline u32 reverse_bits(u32 x) {
