@@ -27,6 +27,8 @@ DEVICE Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 
+// The read is volatile, so that the compiler does not compute everything that follows from the index once, before the
+// loop over jobs, and then spill it. Read it into a variable if a loop's bounds use it twice.
 DEVICE u32 thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));

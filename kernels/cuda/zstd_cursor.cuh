@@ -82,7 +82,7 @@ class Scout {
     u32 end = bit / 128 + 1, first = saturating_sub(end, Window::kChunks);
     first_word_ = 4 * first, lowest_ = 32 * first_word_ + kShareReach;
     warp_barrier();
-    UNROLL for (u32 i = lane_index(); i < lane_index() + Window::kChunks; i += kWarp) window_.chunks[i] =
+    UNROLL for (u32 lane = lane_index(), i = lane; i < lane + Window::kChunks; i += kWarp) window_.chunks[i] =
         reinterpret_cast<const Bytes16*>(stream_.words)[min(first + i, end - 1)];
     warp_barrier();
   }
