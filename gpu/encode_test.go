@@ -130,11 +130,43 @@ func TestRatioKeepsUpWithTheReferenceAndGrowsWithLevel(t *testing.T) {
 		}
 		require.IsDecreasing(t, []int{sizes[codec.MinLevel], sizes[codec.DefaultLevel], sizes[codec.MaxLevel]})
 
-		theirs, level := 0, map[codec.Codec]int{codec.LZ4: 1, codec.Zstd: 3, codec.Deflate: 1}[setting.Codec]
-		for _, plain := range inputs {
-			theirs += len(reference(t, setting.Codec).Compress(make([]byte, peers.Bound(len(plain))), plain, level))
+		theirLevels := map[codec.Codec]map[int]int{
+			codec.LZ4:     {codec.DefaultLevel: 1, codec.MaxLevel: 4},
+			codec.Zstd:    {codec.DefaultLevel: 3, codec.MaxLevel: 9},
+			codec.Deflate: {codec.DefaultLevel: 1, codec.MaxLevel: 6},
 		}
-		require.LessOrEqual(t, sizes[codec.DefaultLevel], theirs)
+		for ours, level := range theirLevels[setting.Codec] {
+			theirs := 0
+			for _, plain := range inputs {
+				theirs += len(reference(t, setting.Codec).Compress(make([]byte, peers.Bound(len(plain))), plain, level))
+			}
+			// The inputs change with each build, so the bound has some slack.
+			require.LessOrEqual(t, sizes[ours], theirs+theirs/100, "level %d against their level %d", ours, level)
+		}
+	})
+}
+
+// A phrase of common words repeats, and only its end is rare. The nearest candidates for its start are all short.
+func TestAMatchIsFoundFromItsRarestWord(t *testing.T) {
+	onEachEncoder(t, func(t *testing.T, e *Engine, setting codec.Setting) {
+		const phrases, commonBytes = 40, 12
+		var first, decoys []byte
+		for i := range phrases {
+			phrase := sample.Random.Make(uint64(i), 2*commonBytes)
+			first = append(first, phrase...)
+			for range 4 {
+				for at := range commonBytes {
+					decoys = append(append(decoys, phrase[at:at+4]...), ^phrase[at+4])
+				}
+			}
+		}
+		once := slices.Concat(first, decoys)
+		twice := slices.Clone(once)
+		for i := phrases - 1; i >= 0; i-- {
+			twice = append(twice, first[2*commonBytes*i:][:2*commonBytes]...)
+		}
+		blocks, _ := compressAndCheck(t, e, setting, once, twice)
+		require.Less(t, len(blocks[1].Stored)-len(blocks[0].Stored), 5*phrases, "each phrase should cost one match")
 	})
 }
 
