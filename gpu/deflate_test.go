@@ -344,6 +344,21 @@ func TestDeflateEdgeCases(t *testing.T) {
 			repeat(0, 9000)(w)
 			w.match(3, 9001)
 		})},
+		{"far more output than the block holds", false, fixed(func(w *deflateWriter) {
+			w.literal(0)
+			for range 2000 {
+				w.match(258, 1)
+			}
+			w.size = codec.MaxBlockSize
+		})},
+		{"a stored size that differs from its complement", false, func(w *deflateWriter) {
+			w.stored(5)
+			w.stream[3] ^= 1
+		}},
+		{"bytes after the last block", false, func(w *deflateWriter) {
+			w.stored(5)
+			w.finish()
+		}},
 		{"a reserved block type", false, func(w *deflateWriter) { w.put(3<<1, 3) }},
 	}
 	onEachInflater(t, func(t *testing.T, e *Engine) {

@@ -94,6 +94,7 @@ func TestZstdEdgeCases(t *testing.T) {
 		{"a bit too many", false, 300, []zstdBlock{tooLong}},
 		{"a bit too few", false, 300, []zstdBlock{tooShort}},
 		{"a stream that ends in the first round", false, 300, []zstdBlock{overrun}},
+		{"a stream that runs past the frame's start", false, 8, []zstdBlock{{literals: none, offset: offset(31), match: shortest, sequences: 2000, spareBits: -60000}}},
 		{"an offset before the start", false, 100, []zstdBlock{usual(2000)}},
 		{"the largest offset", false, 300, []zstdBlock{{literals: one, offset: offset(31), match: shortest, sequences: 2000}}},
 	}
