@@ -54,8 +54,9 @@ DEVICE void link_chains(Text text, u32 hashed_bytes, ChainSpace& space, u16* lin
       NO_UNROLL for (; turn < turns; turn++) barrier_anywhere();
 
       u32 neighbour = computed_here(first - 1);
-      UNROLL for (u32 i = 0; i < kPerLane; i++)(links + first)[i * kWarp] =
-          slot[i] >= space.entry(kHeads, 0) ? neighbour + i * kWarp : slot[i];
+      UNROLL for (u32 i = 0; i < kPerLane; i++) {
+        (links + first)[i * kWarp] = slot[i] >= space.entry(kHeads, 0) ? neighbour + i * kWarp : slot[i];
+      }
     }
     NO_UNROLL for (; turn < turns; turn++) barrier_anywhere();
   }

@@ -145,7 +145,8 @@ struct DeflateDecoder {
       Stop before = used && me > 0 ? shared.stops[me - 1] : Stop{mine.start, false, false};
       moved = !before.is_early() && before.bit != mine.start;
 
-      // The first thread that must move, or that is the last, has only certain stripes before it.
+      // The first thread that must move, or that is the last, has only certain stripes before it. The highest rank
+      // names that thread, and is odd if it must move.
       bool is_last = stop.is_early() || end == bit + window;
       u32 rank = moved || is_last ? 2 * (kInflateThreads - me) + moved : 0;
       rank = block_scan<Max, kInflateThreads>(shared.scan, rank).total;

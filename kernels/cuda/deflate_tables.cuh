@@ -130,8 +130,9 @@ struct CanonicalCode {
     u32 lane = lane_index();
     NO_UNROLL for (u32 length = 1 + warp_index(); length < kLengths; length += kWarps) {
       u32 found = 0;
-      NO_UNROLL for (u32 i = lane; i - lane < symbols; i += kWarp) found +=
-          bit_count(ballot(i < symbols && lengths[i] == length));
+      NO_UNROLL for (u32 i = lane; i - lane < symbols; i += kWarp) {
+        found += bit_count(ballot(i < symbols && lengths[i] == length));
+      }
       if (lane == 0) count[length] = found;
     }
     barrier();
@@ -240,8 +241,8 @@ struct DeflateHeader {
     static_assert(Alphabet::kMaxSymbols / 2 <= kInflateThreads && kRoot % kInflateThreads == 0);
     bool has_subtables = code.sorted_end[kRootBits] < code.sorted_end[kDeflateMaxCodeLength];
     NO_UNROLL for (u32 i = thread_index(); i < kRoot; i += kInflateThreads, has_subtables = false) {
-      u32 prefix = kRoot - 1 - i, first = prefix << kRestBits,
-          longest = code.length_of(first + low_bits(~0u, kRestBits));
+      u32 prefix = kRoot - 1 - i, first = prefix << kRestBits;
+      u32 longest = code.length_of(first + low_bits(~0u, kRestBits));
       DeflateCell cell = code.cell<Alphabet>(first + low_bits(~0u, kRestBits), longest);
       if (has_subtables) {
         u32 depth = saturating_sub(longest, kRootBits), size = depth ? 1 << depth : 0;

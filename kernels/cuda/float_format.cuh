@@ -72,7 +72,8 @@ DEVICE u32 word_at(const u8* bytes, u32 at) {
   return funnel_right(words[0], words[1], 8 * at);
 }
 
-// Calls use(at, load(at)) for `at` from `first` up to `end`. AtOnce loads are on their way at a time.
+// Calls use(at, load(at)) for `at` from `first` up to `end`. AtOnce loads are on their way at a time. It may also
+// call load(end), whose result it ignores.
 template <u32 AtOnce, class Load, class Use>
 DEVICE void for_each_loaded(u32 first, u32 end, u32 step, Load load, Use use) {
   NO_UNROLL for (u32 at = first; at < end; at += AtOnce * step) {

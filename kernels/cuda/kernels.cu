@@ -5,6 +5,7 @@
 //   - A block is up to 64 KiB of data. One CUDA thread block processes one block at a time.
 //   - A lane is one thread of a warp.
 //   - A stripe is the range of consecutive positions that one thread handles.
+//   - A team is the first few warps of a thread block, which have barriers of their own.
 //   - A sequence is a run of literals followed by a match.
 //   - A type named ...Space is working memory in shared memory.
 #include "checksums.cuh"

@@ -41,7 +41,7 @@ DEVICE u32 grid_size() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE bool barrier_any(bool vote) { return __nvvm_bar0_or(vote); }
 DEVICE u32 barrier_count(bool vote) { return __nvvm_bar0_popc(vote); }
-// A barrier that different warps may reach at different places in the code.
+// Barriers among all threads, which different warps may reach at different places in the code.
 DEVICE void barrier_anywhere() { asm volatile("barrier.sync 1;" ::: "memory"); }
 DEVICE bool barrier_anywhere_any(bool vote) {
   u32 any;
@@ -52,7 +52,7 @@ DEVICE bool barrier_anywhere_any(bool vote) {
   return any;
 }
 // Barriers among the first `Threads` threads of the thread block, which are a whole number of warps. The other warps
-// work on meanwhile.
+// work on meanwhile. A thread block can have only one team at a time, because all teams use hardware barrier 2.
 template <u32 Threads>
 DEVICE void team_barrier() {
   asm volatile("bar.sync 2, %0;" ::"n"(Threads) : "memory");

@@ -57,6 +57,8 @@ DEVICE void count_starts(const SequenceStarts& starts, Range range, ReplaySpace&
 // or reaches before the start of the output.
 //
 // The literals may be stored in the output buffer itself, provided that none is stored before its destination.
+//
+// Each of the first `Threads` threads must call it. It ends in a barrier among them.
 template <u32 Threads>
 DEVICE void replay(const Sequence* sequences, const SequenceStarts& starts, const u8* literals, u8* out, Range range,
                    ReplaySpace& space, ScanSpace& scan) {

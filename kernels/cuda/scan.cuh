@@ -1,4 +1,4 @@
-// Parallel scans (prefix sums, maxima, ORs and XORs) over a warp or a whole thread block.
+// Parallel scans (prefix sums, maxima, ORs and XORs) over a warp, a team or a whole thread block.
 #pragma once
 #include "platform.cuh"
 

@@ -20,7 +20,9 @@ struct Effort {
 };
 
 struct SearchSpace {
-  Group extended[kMatchThreads + 1];  // the best extended match that starts at each position of the tile
+  // The best extended match that starts at each position of the tile. The extra group takes a match that starts just
+  // after the tile, and is never read.
+  Group extended[kMatchThreads + 1];
 };
 
 // Tries `depth` candidates for each position of the group at `first`. It has no branch, so all lanes stay busy.
@@ -28,8 +30,10 @@ template <class Format, u32 ComparedBytes>
 DEVICE Group search_group(Text text, u32 first, u32 depth, const u16* links) {
   u32 match_limit = Format::match_limit(text.length), candidates[kGroupSize];
   Snippet<ComparedBytes> mine[kGroupSize];
-  UNROLL for (u32 i = 0; i < kGroupSize; i++) mine[i] = text.from(first).load<ComparedBytes>(i),
-                                              candidates[i] = first + i;
+  UNROLL for (u32 i = 0; i < kGroupSize; i++) {
+    mine[i] = text.from(first).load<ComparedBytes>(i);
+    candidates[i] = first + i;
+  }
   Group best{};
   NO_UNROLL for (; depth; depth--) {
     UNROLL for (u32 i = 0; i < kGroupSize; i++) {
@@ -47,10 +51,12 @@ DEVICE void extend_match(Text text, u32 middle, u32 offset, u32 extension, u32 t
                          SearchSpace& space) {
   constexpr u32 kStep = 16;
   u32 start = middle, end = middle;
-  NO_UNROLL for (u32 done = 0; done < extension && end == middle + done && end < match_limit; done += kStep) end +=
-      text.from(end).load<kStep>(0).common_prefix(text.load<kStep>(end - offset));
-  NO_UNROLL for (u32 done = 0; done < extension && start == middle - done && start >= offset + kStep; done += kStep)
-      start -= text.from(start - kStep).load<kStep>(0).common_suffix(text.load<kStep>(start - kStep - offset));
+  NO_UNROLL for (u32 done = 0; done < extension && end == middle + done && end < match_limit; done += kStep) {
+    end += text.from(end).load<kStep>(0).common_prefix(text.load<kStep>(end - offset));
+  }
+  NO_UNROLL for (u32 done = 0; done < extension && start == middle - done && start >= offset + kStep; done += kStep) {
+    start -= text.from(start - kStep).load<kStep>(0).common_suffix(text.load<kStep>(start - kStep - offset));
+  }
   u32 place = saturating_sub(start, tile);
   atomic_max(&space.extended[place / kGroupSize].at[place % kGroupSize].packed,
              Found::of(min(end, match_limit), offset).packed);

@@ -34,8 +34,6 @@ struct Text {
 
   DEVICE u8 byte(u32 at) const { return reinterpret_cast<const u8*>(words)[at]; }
 
-  DEVICE u32 load4(u32 at) const { return funnel_right(words[at / 4], words[at / 4 + 1], at * 8); }
-
   DEVICE u64 load8(u32 at) const {
     const u32* w = words + at / 4;
     return funnel_right(w[0], w[1], at * 8) | u64(funnel_right(w[1], w[2], at * 8)) << 32;

@@ -12,7 +12,8 @@
 
 using FseTables = FseCell[kFields][1 << kMaxFseLog];
 
-// Cursor is the place of one sequence. In a damaged stream, `bit` may fall below the stream's start, but stops at 32.
+// Cursor is the place of one sequence. In a damaged stream, `bit` may fall below the start of the sequences. It
+// stops at bit 32 of the frame, so that reading the 32 bits below it stays in bounds.
 struct alignas(16) Cursor {
   u32 bit, literal_length, offset, match_length;
 
@@ -77,13 +78,14 @@ class Scout {
   // The most bits that pass_quickly looks at. A sequence has up to 63 extra bits, and 26 for the states.
   static constexpr u32 kShareReach = kRoundShare * (63 + 26) + 32;
 
-  // Makes the window end just above `bit`, or start with the stream.
+  // Makes the window end just above `bit`, or start with the stream, which must be on a 16-byte boundary.
   DEVICE void load_window(u32 bit) {
     u32 end = bit / 128 + 1, first = saturating_sub(end, Window::kChunks);
     first_word_ = 4 * first, lowest_ = 32 * first_word_ + kShareReach;
     warp_barrier();
-    UNROLL for (u32 lane = lane_index(), i = lane; i < lane + Window::kChunks; i += kWarp) window_.chunks[i] =
-        reinterpret_cast<const Bytes16*>(stream_.words)[min(first + i, end - 1)];
+    UNROLL for (u32 lane = lane_index(), i = lane; i < lane + Window::kChunks; i += kWarp) {
+      window_.chunks[i] = reinterpret_cast<const Bytes16*>(stream_.words)[min(first + i, end - 1)];
+    }
     warp_barrier();
   }
 

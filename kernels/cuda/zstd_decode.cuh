@@ -24,7 +24,7 @@ struct ZstdDecoder {
     FseTables tables;
     u32 logs[kFields];
 
-    Cursor cursors[2][kRoundThreads];  // rounds take turns
+    Cursor cursors[2][kRoundThreads];  // the scout fills one array while the team reads the other
     Scout::Window window;
     u32 streams_at, sequences_at;
     u32 produced, literals_left;  // the team's progress, for the scout
@@ -155,7 +155,8 @@ struct ZstdDecoder {
     return true;
   }
 
-  // Decodes the literals and replays all sequences. The scout is always one round ahead of the team.
+  // Decodes the literals and replays all sequences. The scout is always one round ahead of the team. They
+  // meet rounds + 1 times, and each meeting tells the scout whether the team has found damage.
   DEVICE bool run_rounds(Literals literals, const u8* literals_end, u32 sequences, u32 end) {
     u32 rounds = divide_up(sequences, kRoundSequences);
     if (thread_index() >= kRoundThreads) {
@@ -201,7 +202,8 @@ struct ZstdDecoder {
     return at;
   }
 
-  // Reads and replays the first kRoundSequences of the `left` sequences that remain. A single thread may return false.
+  // Reads and replays the first kRoundSequences of the `left` sequences that remain. The whole team must call it. The
+  // round is damaged if any thread returns false.
   DEVICE bool replay_round(const Cursor* cursors, u32 left, const u8* literals_end, u32& literals_left) {
     RawSequence mine[kRoundShare] = {};
     u32 first = thread_index() * kRoundShare, first_bit = 8 * shared.sequences_at;

@@ -60,8 +60,9 @@ class Output {
     if (count > length - produced) return false;
     for (u32 first = 0; first < count && from != bytes + produced; first += kEach * kZstdDecodeThreads) {
       u8 held[kEach];
-      UNROLL for (u32 j = 0, i = first + thread_index(); j < kEach; j++, i += kZstdDecodeThreads) held[j] =
-          i < count ? from[i * stride] : 0;
+      UNROLL for (u32 j = 0, i = first + thread_index(); j < kEach; j++, i += kZstdDecodeThreads) {
+        held[j] = i < count ? from[i * stride] : 0;
+      }
       barrier();
       UNROLL for (u32 j = 0, i = first + thread_index(); j < kEach; j++, i += kZstdDecodeThreads) {
         if (i < count) bytes[produced + i] = held[j];

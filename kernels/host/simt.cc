@@ -1,7 +1,9 @@
 // The fiber scheduler behind simt.h.
 //
-// One warp runs alone until all its lanes wait at a block barrier. The order of the warps is chosen at random after
-// each barrier. A missing barrier therefore shows as wrong output, as it might on a GPU.
+// One warp runs alone until all its lanes wait at a barrier of the thread block or of the team. After each barrier,
+// the warps run forwards or backwards, at random. A missing barrier therefore shows as wrong output, as it might on a
+// GPU. A warp outside the team overlaps only the team's work up to its first barrier, so later races with it stay
+// hidden.
 #include <ucontext.h>
 
 #include <cstdio>
