@@ -50,7 +50,7 @@ const (
 type requestLoop struct {
 	*dispatcher
 	device     int
-	poller     int // the result of cloneDevice, or -1
+	poller     int // a clone of the device that never sleeps; -1 if there is none, and then no reader polls
 	epoll      int // has endEvent, and also the device while the standby is armed
 	endEvent   int // an eventfd that wakes the standby when the loop ends
 	maxWaiting int
@@ -148,7 +148,7 @@ func (l *requestLoop) read() {
 	}
 }
 
-// serve answers a request, and returns the result of comeBack.
+// serve answers a request. It returns whether the reader waits for another, and for how long it polls first.
 func (l *requestLoop) serve(x *exchange, outcome spinOutcome) (stays bool, spin time.Duration) {
 	if l.interrupt(x.request) {
 		return true, 0

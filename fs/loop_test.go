@@ -263,6 +263,43 @@ func TestACloneGivesRequestsWithoutSleepingAndTakesTheirReplies(t *testing.T) {
 	require.ErrorIs(t, m.lookUp("free"), unix.ENOENT)
 }
 
+// The kernel sends an INTERRUPT again if the reply to it is EAGAIN, but only if that reply goes to the descriptor that gave the request.
+func TestAnEarlyInterruptOfAPolledRequestIsSentAgain(t *testing.T) {
+	thread, result := make(chan int, 1), make(chan error, 1)
+	mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (connection, error) {
+		c, err := connect(handler, point, options)
+		require.NoError(t, err)
+		go func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			thread <- unix.Gettid()
+			result <- unix.Statfs(point, new(unix.Statfs_t))
+		}()
+		// The loop has not started, so this test gets the request, and no handler ever has it.
+		buffer := *c.loop.buffers.Get().(*[]byte)
+		polled := &exchange{buffer: new(make([]byte, maxFixedReply))}
+		for polled.request == nil {
+			polled.request, _ = spinForRequest(c.loop.poller, buffer, maxSpin)
+		}
+		defer func() {
+			polled.setReply(fuse.EROFS, 0)
+			c.loop.send(c.loop.poller, polled)
+		}()
+		require.NoError(t, unix.Tgkill(os.Getpid(), receive(t, thread), unix.SIGWINCH))
+
+		interrupt := &exchange{device: c.loop.device}
+		interrupt.request, err = c.loop.receive(*c.loop.buffers.Get().(*[]byte))
+		require.NoError(t, err)
+		require.EqualValues(t, opInterrupt, interrupt.request.header().Opcode)
+		// With two readers waiting, serve starts no other.
+		c.loop.waiting = 2
+		c.loop.serve(interrupt, spinSkipped)
+		require.True(t, isReadable(c.loop.device))
+		return c, nil
+	})
+	require.ErrorIs(t, receive(t, result), unix.EROFS)
+}
+
 func TestAnInterruptReachesItsOwnRequestOnly(t *testing.T) {
 	for _, name := range []string{"brief", "slow"} {
 		t.Run(name, func(t *testing.T) {

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -65,5 +66,9 @@ func (l *lane) uploadPlain(transfers []transfer) {
 	select {
 	case <-uploaded:
 	case <-e.alive.Done():
+		// Another lane has failed or hangs, so this one must not give the device more work.
+		if l.err == nil {
+			l.err = context.Cause(e.alive)
+		}
 	}
 }

@@ -1,10 +1,14 @@
 package gpu
 
 import (
+	"errors"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
 
 func TestOnlyBatchesThatWakeTheEngineWaitForEachOther(t *testing.T) {
@@ -31,4 +35,18 @@ func TestOnlyBatchesThatWakeTheEngineWaitForEachOther(t *testing.T) {
 		}
 		now = now.Add(quietTime)
 	}
+}
+
+func TestABatchThatWaitsInABurstGivesAFailedDeviceNoMoreWork(t *testing.T) {
+	e, device := startFaulty(t)
+	// This stands for another lane, whose upload never ends.
+	require.NotNil(t, e.burst.join(time.Now().Add(quietTime)))
+	uploads, failure := 0, errors.New("the other lane hangs")
+	device.up = func([]byte) { uploads++ }
+	device.wait = func() error {
+		e.fail(failure)
+		return nil
+	}
+	require.ErrorIs(t, e.Compress(plainBlocks(sample.Text.Make(1, 3000)), codec.Default()), failure)
+	require.Equal(t, 1, uploads, "only the plain bytes, and no jobs")
 }

@@ -15,16 +15,17 @@ type change struct {
 // weight is roughly the memory that the change takes, in units of an ordinary record.
 func (c change) weight() int { return 1 + len(c.value)/512 }
 
-// Batch gathers the changes of one commit. It is safe for concurrent use.
+// Batch gathers the changes of one commit. Several goroutines may add changes at once. Its BlockTable, Preserve and Parts, and
+// Index.Committed, are for the commit, when no other goroutine uses the batch any more.
 type Batch struct {
 	index      *Index
 	commit     uint64
 	generation uint64 // the birth of the records that it writes
 	detached   bool   // set for a Patch, whose changes stay out of the overlay
 	// Of two changes of a key, the later one counts. Programs wait while changes are added, so sorting them out is left to the
-	// commit. index.overlayMu guards both fields.
+	// commit. Until then, index.overlayMu guards the list.
 	changes []*change
-	sorted  int // how many of the first changes are a result of latest
+	sorted  int // the first this many changes are in order of key, with one for each key
 }
 
 // NewBatch starts the batch of a commit. If two batches are open at once and change the same key, the later commit's
@@ -41,7 +42,12 @@ func (b *Batch) setTogether(changes ...change) {
 	b.index.overlayMu.Lock()
 	defer b.index.overlayMu.Unlock()
 	for _, c := range changes {
-		b.changes = append(b.changes, &c)
+		if last := len(b.changes) - 1; last >= 0 && b.changes[last].key == c.key {
+			// A commit rewrites a page of a block map for each hole in it, and must not keep all those versions.
+			b.changes[last] = &c
+		} else {
+			b.changes = append(b.changes, &c)
+		}
 		if !b.detached {
 			b.index.overlay.ReplaceOrInsert(sorted(&c))
 		}

@@ -14,7 +14,8 @@
 //
 // The order is Index.growthMu, Index.fileMu, and then either Index.overlayMu or Index.mu, never both. No lock is held
 // while a callback runs. No lookup or commit waits for a scan, a flush or a compaction: scans read a page at a time, and
-// a View keeps its bbolt transaction without any lock of the index.
+// a View keeps its bbolt transaction without any lock of the index. The mutex of a file's spareReader comes after
+// Index.fileMu. A write to the file holds it throughout, so lookups only try it.
 //
 // # Invariants
 //

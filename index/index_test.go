@@ -174,3 +174,17 @@ func TestABatchThatRevisitsMoreBlockPagesThanAreCachedStaysBounded(t *testing.T)
 		require.EqualValues(t, rounds, block.PlainSize)
 	}
 }
+
+func TestABatchKeepsOneVersionOfAPageThatIsRewrittenAgainAndAgain(t *testing.T) {
+	b := InMemory().NewBatch(1, 1)
+	var page, got MapPage
+	for slot := range page {
+		page[slot] = BlockID(slot + 1)
+		b.SetMapPage(1, 0, &page)
+	}
+	require.Len(t, b.changes, 1)
+	replayed := InMemory()
+	require.NoError(t, replayed.Replay(1, b.Parts()...))
+	require.NoError(t, replayed.MapPage(1, 0, &got))
+	require.Equal(t, page, got)
+}

@@ -8,8 +8,8 @@ import (
 )
 
 // AppendBatch is Append for a batch of writeback. One connection to a remote store is much slower than the link, so it may upload
-// the payloads as several segments at once. Every segment costs requests, so only the last batch that a commit awaits is split finely.
-// Any other is halved if it is large, or its upload would end well after that of the last.
+// the payloads as several segments at once. Every segment costs requests, so only the last batch that a commit waits for (isAwaited)
+// is split finely. Any other large batch is halved, because its upload would otherwise end well after that of the last batch.
 func (s *Store) AppendBatch(payloads []Payload, priority blockstore.Priority, isAwaited bool) ([]blockstore.Place, error) {
 	minShareBytes, maxShares := 4<<20, 2
 	if isAwaited {

@@ -14,8 +14,8 @@ const (
 	maxWindow = 48 << 20
 	// remoteWindowFactor widens the window over a network, to have more requests in flight.
 	remoteWindowFactor = 4
-	// deepWindowFactor does so, with steps of the same size, for deltas, since a step then takes a round trip to the engine for its
-	// bases too. It also applies to a reader that has read that much already, so that the disk stays busy while steps are decoded.
+	// deepWindowFactor widens the window, but not its steps, in two cases. A step with deltas takes a round trip to the engine for its
+	// bases too. And once a reader has read as much as the wider window, that window keeps the disk busy while steps are decoded.
 	deepWindowFactor = 2
 	// The window is refilled in this many steps. Each should be large enough for the GPU.
 	stepsPerWindow = 4

@@ -82,8 +82,8 @@ func (fs *FS) copyWholeBlocks(data []byte, offset int64, p *partialBlocks) []*di
 		}
 	}
 
-	// A lone writer is limited by one core's memory bandwidth while the other cores are idle, so they help it. A copy that bypasses
-	// the cache is done in about the time that it would take to wake them.
+	// A lone writer is limited by one core's memory bandwidth while the other cores are idle, so they help it. The exception is
+	// a copy in one pass, which ends in about the time that it would take to wake them.
 	const bytesPerCore, fewWriters = 256 << 10, 2
 	blocksPerCore := bytesPerCore / int(fs.blockSize)
 	if fs.copying.Add(1) > fewWriters || crc.AppendIsOnePass() {

@@ -15,15 +15,17 @@ func Sum(data []byte) uint32 {
 	return crc32.Update(sum, castagnoli, data[done:])
 }
 
-// Append appends data to a buffer that it does not overlap, and also returns the CRC-32C of data. It is meant for a copy that this
-// core will not read soon, because the copy may bypass the CPU's cache.
+// Append appends data to a buffer that it does not overlap, and also returns the CRC-32C of the appended bytes. It reads each byte
+// of data once, so the sum matches the copy even if data changes meanwhile. It is meant for a copy that this core will not read
+// soon, because the copy may bypass the CPU's cache.
 func Append(buffer, data []byte) ([]byte, uint32) {
-	sum, done := copyVectors(buffer[len(buffer):cap(buffer)], data)
-	buffer = append(buffer[:len(buffer)+done], data[done:]...)
+	start := len(buffer)
+	sum, done := copyVectors(buffer[start:cap(buffer)], data)
+	buffer = append(buffer[:start+done], data[done:]...)
 	if done == 0 {
-		return buffer, Sum(buffer[len(buffer)-len(data):])
+		return buffer, Sum(buffer[start:])
 	}
-	return buffer, crc32.Update(sum, castagnoli, data[done:])
+	return buffer, crc32.Update(sum, castagnoli, buffer[start+done:])
 }
 
 // AppendIsOnePass reports whether Append can copy and sum aligned blocks in one pass on this CPU.
