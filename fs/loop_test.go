@@ -294,7 +294,7 @@ func TestAnEarlyInterruptOfAPolledRequestIsSentAgain(t *testing.T) {
 		// With two readers waiting, serve starts no other.
 		c.loop.waiting = 2
 		c.loop.serve(interrupt, spinSkipped)
-		require.True(t, isReadable(c.loop.device))
+		assert.True(t, isReadable(c.loop.device), "the kernel has not sent the INTERRUPT again")
 		return c, nil
 	})
 	require.ErrorIs(t, receive(t, result), unix.EROFS)

@@ -132,7 +132,7 @@ func TestDaemonKeepsTheDeviceFromItsChildren(t *testing.T) {
 		require.NotZero(t, flags&syscall.O_CLOEXEC)
 		found++
 	}
-	require.Equal(t, 1, found)
+	require.Equal(t, 2, found, "the device, and the clone that is polled")
 }
 
 func TestIDMappedMount(t *testing.T) {
