@@ -45,6 +45,9 @@ func Cap(disk Disk, limit, reserved int64, others func() int64) (*Capped, error)
 	return c, nil
 }
 
+// Limit returns the maximum size.
+func (c *Capped) Limit() int64 { return c.limit }
+
 func (c *Capped) resize(name Name, size int64) {
 	growth := roundUpToBlocks(size) - c.sizes[name]
 	c.files += growth

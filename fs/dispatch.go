@@ -9,6 +9,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/internal/sys/measure"
 )
 
 // dispatcher passes requests to their handlers, and makes the replies.
@@ -19,13 +21,14 @@ type dispatcher struct {
 	handler  fuse.RawFileSystem
 	protocol *fuse.ProtocolServer
 	options  *fuse.MountOptions
+	counters *measure.Requests
 	// replyBuffers[n] holds buffers for replies with up to 1<<n bytes of data.
 	replyBuffers [33]sync.Pool
 }
 
 // newDispatcher takes over a connection whose INIT go-fuse has answered, given the same handler and options.
 func newDispatcher(handler fuse.RawFileSystem, options *fuse.MountOptions, init *fuse.InitIn) (*dispatcher, error) {
-	d := &dispatcher{handler: handler, protocol: fuse.NewProtocolServer(handler, options), options: options}
+	d := &dispatcher{handler: handler, protocol: fuse.NewProtocolServer(handler, options), options: options, counters: countersOf(handler)}
 	// The layout of some requests depends on what was negotiated, so go-fuse's decoder has to see the INIT too.
 	request := unsafe.Slice((*byte)(unsafe.Pointer(init)), unsafe.Sizeof(*init))
 	if _, status := d.protocol.HandleRequest([][]byte{request}, [][]byte{make([]byte, maxFixedReply)}); !status.Ok() {
@@ -52,6 +55,8 @@ type exchange struct {
 	wasInterrupted bool
 	// reply is empty if the request takes none.
 	reply [][]byte
+	// stripe is where the reader counts its requests.
+	stripe *measure.Stripe
 
 	// The reply points into these two, until release.
 	buffer *[]byte
@@ -60,6 +65,7 @@ type exchange struct {
 
 // dispatch handles a request, and sets its reply. The caller must then call release.
 func (d *dispatcher) dispatch(x *exchange) {
+	defer d.count(x, startTiming(x.request))
 	class := bits.Len(uint(max(x.request.wantedBytes(), 1) - 1))
 	x.buffer, _ = d.replyBuffers[class].Get().(*[]byte)
 	if x.buffer == nil {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/gpufs/gpufs/internal/sys/measure"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -45,6 +46,8 @@ type filesystem struct {
 
 	logMu      sync.Mutex // guards lastLogged
 	lastLogged time.Time
+
+	counted measure.Requests
 }
 
 func (f *filesystem) String() string           { return "gpufs" }

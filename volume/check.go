@@ -40,7 +40,7 @@ func (r *Report) Clean() bool { return len(r.IndexProblems)+len(r.LogProblems)+l
 // Check reads the log, every record of the index and every block. A volume in use is checked as it is at one commit, and
 // goes on working meanwhile.
 func (v *Volume) Check(progress Progress) (report Report, err error) {
-	found, err := jobs.Run(v.ctx, v.scheduler, func(ctx context.Context) (check.Report, error) {
+	found, err := jobs.Run(v.ctx, v.scheduler, jobs.Check, func(ctx context.Context) (check.Report, error) {
 		// A volume that has failed is checked as of its last commit.
 		_ = v.txn.Sync(ctx)
 		return check.Run(ctx, v.txn, jobs.Progress(progress))

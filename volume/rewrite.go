@@ -26,7 +26,7 @@ type Outcome struct {
 
 // Dedup makes equal blocks within the trees share one stored block. It changes no times, and works on a full disk.
 func (v *Volume) Dedup(tops []Ino, progress Progress) (Outcome, error) {
-	return v.runJob(func(ctx context.Context) (jobs.Outcome, error) {
+	return v.runJob(jobs.Dedup, func(ctx context.Context) (jobs.Outcome, error) {
 		return v.dedup.Run(ctx, internalInos(tops), jobs.Progress(progress))
 	})
 }
@@ -34,7 +34,7 @@ func (v *Volume) Dedup(tops []Ino, progress Progress) (Outcome, error) {
 // Recompress rewrites those blocks of the trees that were not written under their file's current setting. It changes no
 // times. A block that is shared by files with different settings gets the setting of the last.
 func (v *Volume) Recompress(tops []Ino, progress Progress) (Outcome, error) {
-	return v.runJob(func(ctx context.Context) (jobs.Outcome, error) {
+	return v.runJob(jobs.Recompress, func(ctx context.Context) (jobs.Outcome, error) {
 		return v.recompressor.Run(ctx, internalInos(tops), jobs.Progress(progress))
 	})
 }
@@ -45,14 +45,14 @@ func (v *Volume) Recompress(tops []Ino, progress Progress) (Outcome, error) {
 // If base is zero, it looks among the trees for older files of tensors that have the same owner. Otherwise base is the one
 // regular file to use, which may have any format and may be in a snapshot. The caller must be allowed to read it.
 func (v *Volume) Delta(tops []Ino, base Ino, progress Progress) (Outcome, error) {
-	return v.runJob(func(ctx context.Context) (jobs.Outcome, error) {
+	return v.runJob(jobs.Delta, func(ctx context.Context) (jobs.Outcome, error) {
 		return v.delta.Run(ctx, internalInos(tops), vfs.Ino(base), jobs.Progress(progress))
 	})
 }
 
 // runJob runs a job that changes blocks. If the job is cut short, maintenance finishes what must be finished.
-func (v *Volume) runJob(job func(context.Context) (jobs.Outcome, error)) (Outcome, error) {
-	outcome, err := jobs.Run(v.ctx, v.scheduler, func(ctx context.Context) (jobs.Outcome, error) {
+func (v *Volume) runJob(kind jobs.Kind, job func(context.Context) (jobs.Outcome, error)) (Outcome, error) {
+	outcome, err := jobs.Run(v.ctx, v.scheduler, kind, func(ctx context.Context) (jobs.Outcome, error) {
 		defer v.wakeMaintenance()
 		return job(ctx)
 	})

@@ -22,7 +22,7 @@ func CheckSnapshotName(name string) error { return snapshots.CheckName(name) }
 
 // Snapshots lists the snapshots, the oldest first.
 func (v *Volume) Snapshots() ([]SnapshotInfo, error) {
-	all, err := jobs.Run(v.ctx, v.scheduler, func(ctx context.Context) ([]snapshots.Info, error) {
+	all, err := jobs.Run(v.ctx, v.scheduler, jobs.Measure, func(ctx context.Context) ([]snapshots.Info, error) {
 		// A volume that has failed is described as of its last commit.
 		_ = v.txn.Sync(ctx)
 		return v.snapshots.List(ctx)
@@ -47,7 +47,7 @@ func (v *Volume) CreateSnapshot(name string) (info SnapshotInfo, err error) {
 // DeleteSnapshot removes a snapshot at once, and then frees what only it held. If that is cut short, it continues in the
 // background, also after a crash. It works on a full disk.
 func (v *Volume) DeleteSnapshot(name string, progress Progress) (o Outcome, err error) {
-	return v.runJob(func(ctx context.Context) (jobs.Outcome, error) {
+	return v.runJob(jobs.Snapshot, func(ctx context.Context) (jobs.Outcome, error) {
 		return v.snapshots.Delete(ctx, name, jobs.Progress(progress))
 	})
 }

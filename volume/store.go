@@ -26,7 +26,7 @@ type Store struct {
 	// store.Store documents these. They are behind pointers so that a Store stays comparable.
 	otherBytes *func() int64
 	indexRoom  *index.Room
-	maxSize    int64
+	capped     *blockstore.Capped
 	unlimited  blockstore.Disk
 }
 
@@ -45,14 +45,14 @@ func (s *Store) Limit(bytes int64, others func() int64) error {
 		return err
 	}
 	s.unlimited = cmp.Or(s.unlimited, s.Disk)
-	s.Disk, s.maxSize, s.indexRoom = capped, bytes, new(index.Room(capped.Room))
+	s.Disk, s.capped, s.indexRoom = capped, capped, new(index.Room(capped.Room))
 	return nil
 }
 
 func (s *Store) internal() *store.Store {
 	converted := &store.Store{
 		Properties: store.PropertiesOf(s.Disk), Disk: s.Disk, Unlimited: cmp.Or(s.unlimited, s.Disk), Superblock: s.Superblock,
-		Reserved: s.Reserved, IndexPath: s.IndexPath, PrivateIndex: s.PrivateIndex, TookOver: s.TookOver, MaxSize: s.maxSize,
+		Reserved: s.Reserved, IndexPath: s.IndexPath, PrivateIndex: s.PrivateIndex, TookOver: s.TookOver, Cap: s.capped,
 	}
 	if s.otherBytes != nil {
 		converted.OtherBytes = *s.otherBytes

@@ -93,7 +93,7 @@ func (v *Volume) Contents(earlier Contents) (Contents, error) {
 	}
 	// The bitmap takes a 64th of the memory budget. By default that is enough for 8 TiB in one pass.
 	idsPerPass := index.BlockID(v.txn.Blocks.Memory.Budget / 64 * 8)
-	c, err := jobs.Run(v.ctx, v.scheduler, func(ctx context.Context) (check.Contents, error) {
+	c, err := jobs.Run(v.ctx, v.scheduler, jobs.Measure, func(ctx context.Context) (check.Contents, error) {
 		return check.MeasureContents(ctx, v.txn, idsPerPass)
 	})
 	return Contents{

@@ -129,14 +129,14 @@ func (l *layers) startFollower(options Options) error {
 	}
 	l.follower = follow.New(l.txn, l.files)
 	l.txn.Blocks.SetCatchUp(func() error {
-		return l.scheduler.Do(context.Background(), func(ctx context.Context) error {
+		return l.scheduler.Do(context.Background(), jobs.Follow, func(ctx context.Context) error {
 			_, err := l.follower.CatchUp(ctx)
 			return err
 		})
 	})
 	if options.Poll > 0 {
 		var poll *jobs.Task
-		poll = l.scheduler.NewTask(func(ctx context.Context) {
+		poll = l.scheduler.NewTask(jobs.Follow, func(ctx context.Context) {
 			l.follower.Poll(ctx)
 			poll.Wake(options.Poll)
 		})

@@ -31,9 +31,9 @@ func (l *layers) startWriter(options Options) error {
 		return err
 	}
 	if !options.manual {
-		l.maintenance = l.scheduler.NewTask(l.maintain)
-		l.reclaiming = l.scheduler.NewTask(l.reclaimDeleted)
-		l.freeingBases = l.scheduler.NewTask(l.freeBases)
+		l.maintenance = l.scheduler.NewTask(jobs.Maintenance, l.maintain)
+		l.reclaiming = l.scheduler.NewTask(jobs.Reclaim, l.reclaimDeleted)
+		l.freeingBases = l.scheduler.NewTask(jobs.FreeBases, l.freeBases)
 	}
 	l.txn.Attach(txn.Hooks{Files: l.files, AfterCommit: l.wakeMaintenance, MakeRoom: l.makeRoom})
 	if !options.manual {
@@ -131,7 +131,7 @@ func (v *Volume) Compact() error {
 	if err := v.txn.CheckWritable(); err != nil {
 		return publicError(err)
 	}
-	return v.scheduler.Do(v.ctx, func(ctx context.Context) error {
+	return v.scheduler.Do(v.ctx, jobs.Compact, func(ctx context.Context) error {
 		if err := v.txn.CloseIntentLog(ctx); err != nil {
 			return err
 		}

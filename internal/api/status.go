@@ -30,6 +30,8 @@ type Status struct {
 	ReadOnly bool   `json:"read_only"`
 	Codec    string `json:"codec"`
 	Level    int    `json:"level"`
+	// Restarts are counted since the mount was made.
+	Restarts Restarts `json:"restarts,omitempty"`
 
 	// The fields below are zero unless the daemon is Serving.
 

@@ -24,6 +24,8 @@ type cache struct {
 	lru     list.List // the front is evicted first
 	buffers Pool
 	owners  []*entry // the entry that last had each buffer
+	// wanted counts the blocks that reads have asked for, and hits those of them that had an entry.
+	wanted, hits int64
 }
 
 // entry is a block that is decoded, or is being decoded.
@@ -75,6 +77,33 @@ func newCache(memory []byte, blockSize int) *cache {
 func (c *cache) acquire(parts []Part) (missing []load) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.acquireLocked(parts)
+}
+
+// acquireAndCount is acquire for a read, as opposed to a prefetch.
+func (c *cache) acquireAndCount(parts []Part) (missing []load) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	missing = c.acquireLocked(parts)
+	c.wanted += int64(len(parts))
+	c.hits -= int64(len(missing))
+	for i := range parts {
+		if parts[i].entry != nil {
+			c.hits++
+		}
+	}
+	return missing
+}
+
+// CacheCounts returns how many blocks reads have found in the cache, which includes those that were prefetched, and how
+// many they had to load.
+func (s *Store) CacheCounts() (hits, misses int64) {
+	s.cache.mu.Lock()
+	defer s.cache.mu.Unlock()
+	return s.cache.hits, s.cache.wanted - s.cache.hits
+}
+
+func (c *cache) acquireLocked(parts []Part) (missing []load) {
 	// Hits are taken first, so that their buffers are not reused for the misses.
 	for i := range parts {
 		parts[i].entry = c.use(PlaceOf(parts[i].Block))

@@ -38,7 +38,7 @@ func (s *Store) StartRead(parts []Part) Read {
 	if len(parts) == 0 {
 		return Read{}
 	}
-	loads := s.cache.acquire(parts)
+	loads := s.cache.acquireAndCount(parts)
 	for i := range parts {
 		if p := &parts[i]; p.entry == nil {
 			p.entry = newOverflowEntry(p.Block)

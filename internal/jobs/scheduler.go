@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gpufs/gpufs/internal/sys/wait"
 )
@@ -24,6 +25,7 @@ type Scheduler struct {
 	ctx     context.Context // ends with Interrupt
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+	counts  [kinds]atomic.Int64
 
 	mu      sync.Mutex // guards stopped, and orders additions to running before Stop's wait
 	stopped bool
@@ -65,8 +67,9 @@ func (s *Scheduler) begin() bool {
 //
 // If the caller's context ends, Run returns at once, even if the job is waiting for a stalled store. The job then stops
 // at its next step.
-func Run[T any](ctx context.Context, s *Scheduler, job func(context.Context) (T, error)) (T, error) {
+func Run[T any](ctx context.Context, s *Scheduler, kind Kind, job func(context.Context) (T, error)) (T, error) {
 	return RunUninterrupted(ctx, s, func() (T, error) {
+		defer s.count(kind)()
 		jobCtx, cancel := context.WithCancel(s.ctx)
 		defer cancel()
 		defer context.AfterFunc(ctx, cancel)()
@@ -106,8 +109,8 @@ func RunUninterrupted[T any](ctx context.Context, s *Scheduler, job func() (T, e
 }
 
 // Do is Run for a job without a result.
-func (s *Scheduler) Do(ctx context.Context, job func(context.Context) error) error {
-	_, err := Run(ctx, s, func(ctx context.Context) (struct{}, error) { return struct{}{}, job(ctx) })
+func (s *Scheduler) Do(ctx context.Context, kind Kind, job func(context.Context) error) error {
+	_, err := Run(ctx, s, kind, func(ctx context.Context) (struct{}, error) { return struct{}{}, job(ctx) })
 	return err
 }
 

@@ -10,6 +10,7 @@ import (
 // overlap. A nil Task ignores all calls, which suits a volume without background work.
 type Task struct {
 	scheduler *Scheduler
+	kind      Kind
 	job       func(context.Context)
 
 	mu      sync.Mutex // guards all below
@@ -19,7 +20,9 @@ type Task struct {
 }
 
 // NewTask returns a task that has not been woken yet.
-func (s *Scheduler) NewTask(job func(context.Context)) *Task { return &Task{scheduler: s, job: job} }
+func (s *Scheduler) NewTask(kind Kind, job func(context.Context)) *Task {
+	return &Task{scheduler: s, kind: kind, job: job}
+}
 
 // Wake makes the task start within the delay. If it is running then, it starts again as soon as it has ended.
 func (t *Task) Wake(delay time.Duration) {
@@ -56,7 +59,9 @@ func (t *Task) run() {
 		return
 	}
 	defer t.scheduler.running.Done()
+	end := t.scheduler.count(t.kind)
 	t.job(t.scheduler.ctx)
+	end()
 
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -47,12 +47,20 @@ type Store struct {
 	// TookOver means that the previous writer did not unmount, and may still be running.
 	TookOver bool
 
-	// MaxSize limits the store's size in bytes. Zero means no limit.
-	MaxSize int64
+	// Cap is the part of Disk that enforces MaxSize. It may be nil.
+	Cap *blockstore.Capped
 	// IndexRoom limits the growth of the index file. It may be nil.
 	IndexRoom index.Room
 	// OtherBytes returns the space that the index file and the daemon's log take. It may be nil.
 	OtherBytes func() int64
+}
+
+// MaxSize returns the limit on the store's size in bytes, which can change at any time. Zero means no limit.
+func (s *Store) MaxSize() int64 {
+	if s.Cap == nil {
+		return 0
+	}
+	return s.Cap.Limit()
 }
 
 // BlockSize is the size of a block before compression.

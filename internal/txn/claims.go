@@ -31,7 +31,7 @@ type Claims struct {
 
 	unflushed    atomic.Int64 // claims for committed records that the index file does not have yet
 	preallocated atomic.Int64 // bytes of files for which fallocate holds space
-	loggedFull   atomic.Bool  // whether the daemon's log has said that the volume is full
+	full         fullness
 }
 
 // Records claims space for records.
@@ -185,34 +185,6 @@ func (c *Claims) MakeRoom(ctx context.Context) error {
 		return err
 	}
 	return m.CheckWritable()
-}
-
-// logIfFull returns its argument. It writes one line to the daemon's log each time that the volume fills up.
-func (c *Claims) logIfFull(err error) error {
-	if !errors.Is(err, errno.NoSpace) || c.loggedFull.Swap(true) {
-		return err
-	}
-	m := c.manager
-	if fault := c.space.Fault(); fault != nil {
-		m.logger.Error("no disk space can be held, so changes are refused with ENOSPC", "error", fault)
-		return err
-	}
-	cause := "the store's disk is full"
-	if usage, _ := m.Usage(); m.Store.MaxSize > 0 && usage.DiskBytes+usage.FreeBytes >= m.Store.MaxSize {
-		cause = "the store has reached its max_size"
-	}
-	m.logger.Warn(cause + ", so changes are refused with ENOSPC; delete files or snapshots")
-	return err
-}
-
-// IsFull reports whether the volume has no free space. Once it has plenty again, the next refusal is logged again.
-func (c *Claims) IsFull() bool {
-	const plenty = 4 << 20
-	usage, err := c.manager.Usage()
-	if usage.FreeBytes > plenty {
-		c.loggedFull.Store(false)
-	}
-	return err == nil && usage.FreeBytes == 0
 }
 
 // UpdateReserve recomputes the part of the reserve that lets a full store delete, clean and write a checkpoint. The next

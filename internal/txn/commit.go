@@ -103,6 +103,7 @@ func (m *Manager) commitLocked(edit func(*Edit) error) error {
 	start := time.Now()
 	e, frozen := m.endEpoch()
 	defer close(e.done)
+	m.ages.noteChange(e)
 
 	var files []FileEdit
 	if frozen != nil {
@@ -129,6 +130,7 @@ func (m *Manager) commitLocked(edit func(*Edit) error) error {
 	}
 	m.publish()
 	m.commitCount.Add(1)
+	m.ages.noteCommit(e)
 	m.pacing.learn(e.writtenBytes.Load(), time.Since(start))
 	m.hasCommitted = true
 	m.durableEpoch.Store(e.number)

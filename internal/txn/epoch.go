@@ -175,6 +175,7 @@ func (e *Epoch) schedule(urgent bool) {
 		return
 	}
 	if e.timer == nil {
+		e.manager.ages.noteChange(e)
 		e.timer = time.AfterFunc(commitTick, e.tick)
 	}
 	if urgent {

@@ -74,6 +74,7 @@ type Manager struct {
 	commitCount  atomic.Int64
 	failure      atomic.Pointer[error]
 	pacing       pacing
+	ages         ages
 	// remoteCommits counts the commits that run in the background, so that their callers can stop waiting.
 	remoteCommits sync.WaitGroup
 }
@@ -120,6 +121,7 @@ func (m *Manager) publish() {
 		m.Blocks.UseFeatures(m.state.Features)
 	}
 	m.published.Store(new(m.state.State))
+	m.ages.notePublished()
 }
 
 // Attach connects the layers above. Call it before the Manager is used concurrently.

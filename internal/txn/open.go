@@ -177,6 +177,7 @@ func (m *Manager) Quiesce() {
 // Close closes the store's files, and commits nothing. No other call may be running.
 func (m *Manager) Close() error {
 	m.Quiesce()
+	m.Claims.full.stop()
 	var err error
 	if m.Blocks != nil {
 		err = m.Blocks.Close()

@@ -33,7 +33,7 @@ func (m *Manager) Usage() (Usage, error) {
 	if m.options.ReadOnly {
 		unclaimed = 0
 	}
-	maxSize := m.Store.MaxSize
+	maxSize := m.Store.MaxSize()
 	limitedByMaxSize := maxSize > 0 && maxSize-segments-journal-checkpoints-others-reserve < free+uncountedBytes
 	reserve -= max(unclaimed, 0)
 	if m.Store.Elastic {

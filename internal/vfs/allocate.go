@@ -133,7 +133,7 @@ func (fs *FS) claimPages(ctx context.Context, ino Ino, holes []pageRange) (pages
 	}
 	pages -= fs.allocations.countMarked(ino, holes...)
 
-	cannotFillUp := fs.txn.Store.Elastic && fs.txn.Store.MaxSize == 0
+	cannotFillUp := fs.txn.Store.Elastic && fs.txn.Store.MaxSize() == 0
 	// The bitmaps may take an eighth of the memory budget.
 	const pagesPerByte = 2
 	tooMany := pages+fs.allocations.pages.Load() > int64(fs.blocks.Memory.Budget)/8*pagesPerByte

@@ -68,7 +68,7 @@ func New(m *txn.Manager, files *vfs.FS, sharing *dedup.Job, deltas *delta.Job) *
 
 // Start makes the watcher of a writable volume work in the background. Call it before the volume is used concurrently.
 func (w *Watcher) Start(s *jobs.Scheduler) {
-	w.task = s.NewTask(w.runInBackground)
+	w.task = s.NewTask(jobs.Auto, w.runInBackground)
 	if w.files.Pending().Count() > 0 {
 		w.Wake()
 	}
