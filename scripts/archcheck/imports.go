@@ -42,7 +42,7 @@ var layers = []patterns{
 	{"kernels"},
 	{"internal/policy", "internal/transfer", "internal/tensorfile"},
 	{"codec"},
-	{"internal/features"},
+	{"internal/features", "internal/kept"},
 	{"internal/api"},
 	{"internal/errno", "internal/sys/...", "internal/text/..."},
 }
