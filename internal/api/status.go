@@ -32,6 +32,13 @@ type Status struct {
 	Level    int    `json:"level"`
 	// Restarts are counted since the mount was made.
 	Restarts Restarts `json:"restarts,omitempty"`
+	// SupervisorPID is zero if the daemon has no supervisor, or has lost it.
+	SupervisorPID int `json:"supervisor_pid,omitempty"`
+	// Program is the path that the mount was started from, and that a restart runs.
+	Program Text `json:"program,omitempty"`
+	// Replaceable is set for a while after the daemon or its supervisor has died, until the next Restart. Whoever killed it
+	// may expect to mount again.
+	Replaceable bool `json:"replaceable,omitempty"`
 
 	// The fields below are zero unless the daemon is Serving.
 
