@@ -61,8 +61,9 @@ func (t accessTracker) Read(interrupted <-chan struct{}, in *fuse.ReadIn, buffer
 }
 
 func (t accessTracker) CopyFileRange(interrupted <-chan struct{}, in *fuse.CopyFileRangeIn) (uint32, fuse.Status) {
-	source := t.handles.get(in.FhIn)
-	t.record(interrupted, &in.InHeader, source.ino, source.flags)
+	if source := t.handles.get(in.FhIn); source != nil {
+		t.record(interrupted, &in.InHeader, source.ino, source.flags)
+	}
 	return t.filesystem.CopyFileRange(interrupted, in)
 }
 

@@ -12,6 +12,9 @@ import (
 func (f *filesystem) GetAttr(interrupted <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
+	if f.isOnFailedHandle(in.NodeId, in.Flags(), in.Fh()) {
+		return errFailedHandle
+	}
 	a, private, err := r.attrForCaller(inoOf(&in.InHeader))
 	if err != nil {
 		return r.status(err)
@@ -21,6 +24,11 @@ func (f *filesystem) GetAttr(interrupted <-chan struct{}, in *fuse.GetAttrIn, ou
 		out.SetTimeout(cacheTime)
 	}
 	return fuse.OK
+}
+
+// isOnFailedHandle takes the flags of a GETATTR. The kernel names a handle when a read reaches the end of the file.
+func (f *filesystem) isOnFailedHandle(node uint64, flags uint32, number uint64) bool {
+	return flags&fuse.FUSE_GETATTR_FH != 0 && f.handles.hasFailed(volume.Ino(node)) && f.handles.get(number) == nil
 }
 
 func (f *filesystem) Statx(interrupted <-chan struct{}, in *fuse.StatxIn, out *fuse.StatxOut) fuse.Status {
@@ -48,11 +56,23 @@ func (f *filesystem) Statx(interrupted <-chan struct{}, in *fuse.StatxIn, out *f
 func (f *filesystem) SetAttr(interrupted <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
-	change := attrChangeOf(in)
-	if err := r.addPrivilegeLoss(in, &change); err != nil {
-		return r.status(err)
+	if in.Valid&fuse.FATTR_FH != 0 && f.isOnFailedHandle(in.NodeId, fuse.FUSE_GETATTR_FH, in.Fh) {
+		return errFailedHandle
 	}
-	a, err := r.volume().SetAttr(inoOf(&in.InHeader), change)
+	change := attrChangeOf(in)
+	if change.Size != nil {
+		f.handles.noteChange(inoOf(&in.InHeader))
+	}
+	var a volume.Attr
+	var err error
+	if r.applied {
+		a, err = r.volume().Attr(inoOf(&in.InHeader))
+	} else {
+		if err := r.addPrivilegeLoss(in, &change); err != nil {
+			return r.status(err)
+		}
+		a, err = r.volume().SetAttr(inoOf(&in.InHeader), change)
+	}
 	if err != nil && change.Size != nil {
 		// Part of the truncation may have been applied.
 		f.invalidateAttr(inoOf(&in.InHeader))

@@ -1,80 +1,88 @@
 package fs
 
 import (
-	"os"
-	"reflect"
-	"syscall"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 )
 
 // connection is a mount's link to the kernel.
 type connection struct {
-	*fuse.Server
-	loop *requestLoop // nil if go-fuse's own loop serves the mount
+	devices devices
+	// init is what the kernel has offered, and loop.negotiated is what it was answered.
+	init fuse.InitIn
+	loop *requestLoop
 }
 
-// serve answers requests until the filesystem is unmounted, and then closes the device.
-func (c connection) serve() {
-	if c.loop != nil {
-		c.loop.run()
-	}
-	// After the request loop, this only finds the filesystem unmounted and cleans up.
-	c.Serve()
+// serve answers requests until the filesystem is unmounted, and then closes the devices.
+func (c *connection) serve() {
+	c.loop.run()
+	c.devices.close()
 }
 
-// connect mounts. The caller must serve the connection.
-//
-// go-fuse mounts, answers INIT and sends notifications, and the request loop (loop.go) does the rest. If that loop cannot be
-// made, go-fuse's own, slower loop serves the mount.
-func connect(handler fuse.RawFileSystem, mountpoint string, options *fuse.MountOptions) (connection, error) {
-	if options.DirectMountStrict {
-		// go-fuse marks a descriptor close-on-exec only if it comes from fusermount3. A child that inherited it would keep the
-		// mount hanging after the daemon's death, and could read other users' requests.
-		syscall.ForkLock.RLock()
-		defer syscall.ForkLock.RUnlock()
-	}
-	server, err := fuse.NewServer(handler, mountpoint, options)
+// connect mounts, and answers the kernel's INIT. The caller must serve the connection.
+func connect(handler fuse.RawFileSystem, mountpoint string, options *fuse.MountOptions) (*connection, error) {
+	descriptor, err := mountDevice(mountpoint, options)
 	if err != nil {
-		return connection{}, err
+		return nil, err
 	}
-	return takeOver(server, deviceOf(server), handler, options), nil
-}
-
-// takeOver gives a new mount its request loop. file is the result of deviceOf.
-func takeOver(server *fuse.Server, file *os.File, handler fuse.RawFileSystem, options *fuse.MountOptions) connection {
-	c := connection{Server: server}
-	if file == nil {
-		options.Logger.Printf("requests will be slower, and child processes may inherit %s; "+
-			"build with the version of go-fuse that gpufs's go.mod names", device)
-		return c
+	descriptors := []int{descriptor}
+	if clone := cloneDevice(descriptor); clone >= 0 {
+		descriptors = append(descriptors, clone)
 	}
-	syscall.CloseOnExec(int(file.Fd()))
-	d, err := newDispatcher(handler, options, server.KernelSettings())
+	c := new(connection)
+	c.devices, err = newDevices(descriptors...)
 	if err == nil {
-		c.loop, err = newRequestLoop(int(file.Fd()), d, options.MaxWrite)
+		err = c.negotiate(handler, options)
 	}
 	if err != nil {
-		options.Logger.Printf("requests will be slower: %v", err)
+		c.devices.close()
+		return nil, errors.Join(err, detach(mountpoint, options))
 	}
-	return c
+	return c, nil
 }
 
-// deviceOf returns a server's open /dev/fuse, which go-fuse keeps in an unexported field. It returns nil if a program is built
-// with a version of go-fuse that has no such field.
-//
-// Searching /proc/self/fd would not do, since other code in the process may open and close the device at the same time.
-func deviceOf(server *fuse.Server) *os.File {
-	value := reflect.ValueOf(server)
-	for _, field := range []string{"fuseFD", "file"} {
-		value = reflect.Indirect(value)
-		if value.Kind() != reflect.Struct {
-			return nil
-		}
-		value = value.FieldByName(field)
+func (c *connection) negotiate(handler fuse.RawFileSystem, options *fuse.MountOptions) error {
+	descriptor := int(c.devices[0].Fd())
+	// The kernel refuses a read with less room than two pages.
+	request, err := readRequest(descriptor, make([]byte, 128<<10))
+	if err != nil {
+		return fmt.Errorf("cannot read the kernel's INIT request: %w", err)
 	}
-	if !value.IsValid() || value.Type() != reflect.TypeFor[*os.File]() {
-		return nil
+	// An older kernel sends fewer fields.
+	copy(bytesOf(&c.init), request)
+	if err := c.makeLoop(handler, options); err != nil {
+		return err
 	}
-	return (*os.File)(value.UnsafePointer())
+	_, err = unix.Write(descriptor, c.loop.initReply)
+	return err
+}
+
+// makeLoop needs c.devices and c.init.
+func (c *connection) makeLoop(handler fuse.RawFileSystem, options *fuse.MountOptions) error {
+	d, err := newDispatcher(handler, options, &c.init)
+	if err == nil {
+		c.loop, err = newRequestLoop(c.devices, d, options.MaxWrite)
+	}
+	return err
+}
+
+// bytesOf returns the memory of a struct.
+func bytesOf[T any](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+}
+
+// refusePolls polls the made-up file of a new mount (see goFUSEFileName). It returns once the mount has answered.
+func refusePolls(mountpoint string) error {
+	descriptor, err := unix.Open(filepath.Join(mountpoint, goFUSEFileName[:len(goFUSEFileName)-1]), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	// Only the request matters.
+	_, _ = unix.Poll([]unix.PollFd{{Fd: int32(descriptor), Events: unix.POLLIN | unix.POLLOUT}}, 0)
+	return unix.Close(descriptor)
 }

@@ -5,7 +5,6 @@ import (
 	"os"
 	"testing"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 )
@@ -35,13 +34,4 @@ func TestEachMountFindsItsOwnDescriptor(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestGoFUSEServesAMountWhoseDescriptorIsUnknown(t *testing.T) {
-	m := mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (connection, error) {
-		server, err := fuse.NewServer(handler, point, options)
-		return takeOver(server, deviceOf(new(fuse.Server)), handler, options), err
-	})
-	require.Nil(t, m.loop)
-	require.NoError(t, m.lookUp("file"))
 }

@@ -22,19 +22,28 @@ type dispatcher struct {
 	protocol *fuse.ProtocolServer
 	options  *fuse.MountOptions
 	counters *measure.Requests
+	// initReply is the answer to the INIT.
+	initReply []byte
 	// replyBuffers[n] holds buffers for replies with up to 1<<n bytes of data.
 	replyBuffers [33]sync.Pool
 }
 
-// newDispatcher takes over a connection whose INIT go-fuse has answered, given the same handler and options.
+// newDispatcher returns the dispatcher of a connection that has begun with the given INIT.
 func newDispatcher(handler fuse.RawFileSystem, options *fuse.MountOptions, init *fuse.InitIn) (*dispatcher, error) {
 	d := &dispatcher{handler: handler, protocol: fuse.NewProtocolServer(handler, options), options: options, counters: countersOf(handler)}
-	// The layout of some requests depends on what was negotiated, so go-fuse's decoder has to see the INIT too.
-	request := unsafe.Slice((*byte)(unsafe.Pointer(init)), unsafe.Sizeof(*init))
-	if _, status := d.protocol.HandleRequest([][]byte{request}, [][]byte{make([]byte, maxFixedReply)}); !status.Ok() {
-		return nil, fmt.Errorf("cannot decode the kernel's INIT request: %v", status)
+	// go-fuse makes the reply. The layout of some later requests depends on it.
+	reply := make([]byte, maxFixedReply)
+	length, status := d.protocol.HandleRequest([][]byte{bytesOf(init)}, [][]byte{reply})
+	if !status.Ok() || length <= int(outHeaderSize) {
+		return nil, fmt.Errorf("the kernel's version %d.%d of FUSE is not supported", init.Major, init.Minor)
 	}
+	d.initReply = reply[:length]
 	return d, nil
+}
+
+// negotiated returns what the kernel was told in the reply to its INIT.
+func (d *dispatcher) negotiated() *fuse.InitOut {
+	return (*fuse.InitOut)(unsafe.Pointer(&d.initReply[outHeaderSize]))
 }
 
 const (

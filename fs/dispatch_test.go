@@ -96,7 +96,6 @@ func (r *recordingFilesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 
 func newRecordingDispatcher(t require.TestingT) (*dispatcher, *recordingFilesystem) {
 	handler := &recordingFilesystem{RawFileSystem: fuse.NewDefaultRawFileSystem()}
-	const opInit = 26
 	init := &fuse.InitIn{InHeader: fuse.InHeader{Opcode: opInit}, Major: 7, Minor: 31}
 	d, err := newDispatcher(handler, Options{Log: slog.New(slog.DiscardHandler)}.fuseOptions(false), init)
 	require.NoError(t, err)

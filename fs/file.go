@@ -25,8 +25,8 @@ const (
 
 // open adds a handle for a file, and tells the kernel how to cache it. It cannot be cancelled, because the file may just
 // have been created, and the kernel must then learn of it. unlikelyToRead says that a readable handle will probably only write.
-func (f *filesystem) open(ino volume.Ino, flags uint32, unlikelyToRead bool, out *fuse.OpenOut) fuse.Status {
-	access := flags & syscall.O_ACCMODE
+func (r *request) open(ino volume.Ino, flags uint32, unlikelyToRead bool, out *fuse.OpenOut) fuse.Status {
+	f, access := r.fs, flags&syscall.O_ACCMODE
 	if ino.InSnapshot() && access != syscall.O_RDONLY {
 		return fuse.EROFS
 	}
@@ -34,7 +34,8 @@ func (f *filesystem) open(ino volume.Ino, flags uint32, unlikelyToRead bool, out
 	if err != nil {
 		return f.status(err)
 	}
-	fileFlags := file.Attr().Flags
+	a := file.Attr()
+	fileFlags := a.Flags
 	if status := checkOpenAgainstFlags(fileFlags, flags); !status.Ok() {
 		file.Close()
 		return status
@@ -43,15 +44,14 @@ func (f *filesystem) open(ino volume.Ino, flags uint32, unlikelyToRead bool, out
 	direct := f.io == IODirect || changesElsewhere || f.io == IOAuto && (access == syscall.O_WRONLY || unlikelyToRead)
 	// A mapping of a flagged file can put bytes in the page cache at any time, and a new reader must not see those.
 	direct = direct || f.kernel.mapsDirect && (f.mayHaveRefusedPages(ino, fileFlags) || f.hasStalledOverwrite(ino, file))
+	// A failed handle must not find pages in the cache, or its reads would succeed.
+	direct = direct || f.handles.hasFailed(ino)
 	if !f.kernel.mapsDirect && access != syscall.O_WRONLY {
 		// A program may map any readable file, and this kernel would refuse that for a direct handle.
 		direct = false
 	}
-	h := &handle{
-		file: file, ino: ino, flags: flags, writable: access != syscall.O_RDONLY, mappable: access == syscall.O_RDWR,
-		direct: direct,
-	}
-	out.Fh = f.handles.add(h, access != syscall.O_WRONLY)
+	h := newHandle(file, ino, flags, direct)
+	out.Fh = f.handles.add(h, a, r.receipt.ID)
 	out.OpenFlags = fuse.FOPEN_KEEP_CACHE
 	if !h.writable {
 		// Closing it has no error to report, so close(2) needs no request.
@@ -91,7 +91,8 @@ func (f *filesystem) hasStalledOverwrite(ino volume.Ino, file *volume.File) bool
 func (f *filesystem) Open(interrupted <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
-	status := f.open(inoOf(&in.InHeader), in.Flags, false, out)
+	r.closeEarlierAttempt()
+	status := r.open(inoOf(&in.InHeader), in.Flags, false, out)
 	if status.Ok() && in.Flags&syscall.O_ACCMODE == syscall.O_RDONLY {
 		r.detectCp(f.handles.get(out.Fh))
 	}
@@ -101,13 +102,14 @@ func (f *filesystem) Open(interrupted <-chan struct{}, in *fuse.OpenIn, out *fus
 func (f *filesystem) Create(interrupted <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
-	a, err := r.volume().Create(inoOf(&in.InHeader), name, f.newFile(&in.InHeader, syscall.S_IFREG|in.Mode, in.Umask))
+	a, err := r.create(inoOf(&in.InHeader), name, f.newFile(&in.InHeader, syscall.S_IFREG|in.Mode, in.Umask))
 	return r.openCreated(a, err, in, isDraft(name, in.Flags), out)
 }
 
 func (f *filesystem) Tmpfile(interrupted <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
+	// If an earlier attempt has made a file, the kernel has never seen it, and so it is reclaimed.
 	a, err := r.volume().CreateUnnamed(inoOf(&in.InHeader), f.newFile(&in.InHeader, syscall.S_IFREG|in.Mode, in.Umask))
 	// The kernel subtracts one from the link count of the new file.
 	a.Links = 1
@@ -115,16 +117,28 @@ func (f *filesystem) Tmpfile(interrupted <-chan struct{}, in *fuse.CreateIn, out
 }
 
 func (r *request) openCreated(a volume.Attr, err error, in *fuse.CreateIn, unlikelyToRead bool, out *fuse.CreateOut) fuse.Status {
+	r.closeEarlierAttempt()
 	if status := r.finishNewName(&out.EntryOut, a, err); !status.Ok() {
 		return status
 	}
-	return r.fs.open(a.Ino, in.Flags, unlikelyToRead, &out.OpenOut)
+	return r.open(a.Ino, in.Flags, unlikelyToRead, &out.OpenOut)
 }
 
-func (f *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
-	f.dropRefusedPages(f.handles.get(in.Fh))
-	f.handles.remove(in.Fh).file.Close()
-	f.mappings.Drop(in.Fh)
+// closeEarlierAttempt closes the handle that a crashed daemon has opened for this request, but that the kernel never got.
+func (r *request) closeEarlierAttempt() {
+	if r.repeated {
+		r.fs.release(r.fs.handles.openedBy(r.receipt.ID))
+	}
+}
+
+func (f *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { f.release(in.Fh) }
+
+func (f *filesystem) release(number uint64) {
+	f.dropRefusedPages(f.handles.get(number))
+	if file := f.handles.remove(number); file != nil {
+		file.Close()
+		f.mappings.Drop(number)
+	}
 }
 
 // Flush gives close(2) its result. The kernel has written back the file's dirty pages by now.
@@ -132,6 +146,9 @@ func (f *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 // It must never wait for the store. A process closes its files while it exits, and signals no longer reach it then.
 func (f *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	h := f.handles.get(in.Fh)
+	if h == nil {
+		return errFailedHandle
+	}
 	if !h.writable {
 		// Linux before 5.16 ignores FOPEN_NOFLUSH.
 		return fuse.OK
@@ -146,6 +163,9 @@ func (f *filesystem) Lseek(interrupted <-chan struct{}, in *fuse.LseekIn, out *f
 }
 
 func (r *request) seek(h *handle, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
+	if h == nil {
+		return errFailedHandle
+	}
 	if r.fs.handles.mayHaveDirtyPages(h.ino) {
 		// The kernel does not write back dirty pages before it sends LSEEK, but it does before it drops them.
 		r.fs.server.InodeNotify(in.NodeId, 0, 0)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/sys/measure"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
@@ -44,14 +45,31 @@ type filesystem struct {
 	admission transfer.Admission
 	flags     atomic.Uintptr // the mount flags, which a remount can change
 
+	// kept is nil on a mount that no other daemon can adopt. record is then in ordinary memory.
+	kept     *kept.Memory
+	record   *connectionRecord
+	mounted  mountedVolume
+	receipts unansweredReceipts
+	// lastRecovered is the highest id of a request that was found in kept memory.
+	lastRecovered uint64
+
 	logMu      sync.Mutex // guards lastLogged
 	lastLogged time.Time
 
 	counted measure.Requests
 }
 
-func (f *filesystem) String() string           { return "gpufs" }
-func (f *filesystem) Init(server *fuse.Server) { f.server.server = server }
+// mountedVolume is what a volume offers to the server of its mount. internal/vfs/mount.go documents the methods.
+type mountedVolume interface {
+	Begin(kernelHas func(ino uint64) bool)
+	End()
+	ReclaimInherited()
+	LastInherited() uint64
+	Snapshots() map[string]uint64
+	RootNames() []string
+}
+
+func (f *filesystem) String() string { return "gpufs" }
 
 // status turns the result of a volume call into the status of a reply. An error that is not an errno becomes EIO, and is
 // logged at most once a second.
@@ -80,7 +98,6 @@ func (f *filesystem) mayLogFailure() bool {
 
 // invalidateAttr makes the kernel drop its cached attributes of an inode.
 func (f *filesystem) invalidateAttr(ino volume.Ino) {
-	const attributesOnly = -1
 	f.server.InodeNotify(uint64(ino), attributesOnly, 0)
 }
 
@@ -102,6 +119,10 @@ func (f *filesystem) fillAttr(out *fuse.Attr, a volume.Attr) time.Duration {
 	}
 	if a.Mode&syscall.S_IFMT == syscall.S_IFDIR {
 		out.Size = directorySize
+	}
+	if f.handles.hasFailed(a.Ino) {
+		// A read at the end of the file must reach the daemon, so that a failed handle gets its error.
+		return 0
 	}
 	if mayHaveDirtyPages || !a.Settled {
 		return shortCacheTime

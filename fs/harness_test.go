@@ -5,9 +5,11 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
@@ -49,7 +51,8 @@ func serve(t *testing.T, v *volume.Volume, options Options, oldest bool, adjust 
 	options.Log, options.AllowOther = slog.New(slog.DiscardHandler), true
 	fuseOptions, features := options.fuseOptions(v.Follows()), featuresOf
 	if oldest {
-		const newer = fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_SETXATTR_EXT | fuse.CAP_DIRECT_IO_ALLOW_MMAP | fuse.CAP_ALLOW_IDMAP
+		const newer = fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_SETXATTR_EXT | fuse.CAP_DIRECT_IO_ALLOW_MMAP | fuse.CAP_ALLOW_IDMAP |
+			fuse.CAP_HAS_RESEND
 		fuseOptions.DisabledCapabilities |= newer
 		features = func(init *fuse.InitIn) kernelFeatures {
 			return featuresOf(&fuse.InitIn{Minor: 31, Flags: uint32(init.Flags64() &^ (newer | fuse.CAP_INIT_EXT))})
@@ -61,7 +64,8 @@ func serve(t *testing.T, v *volume.Volume, options Options, oldest bool, adjust 
 	server, err = mount(v, point, options, fuseOptions, features)
 	require.NoError(t, err)
 	t.Cleanup(func() {
-		require.NoError(t, server.fuse.Unmount())
+		// The kernel releases a file after its close(2) has returned.
+		require.Eventually(t, func() bool { return unix.Unmount(point, 0) == nil }, patience, time.Millisecond)
 		<-server.Done()
 		require.NoError(t, os.Remove(point))
 	})

@@ -91,7 +91,7 @@ func (r *request) setFlags(header *fuse.InHeader, flags volume.Flags) fuse.Statu
 		// Dropping the pages writes them back, so the stores that were made to a mapping so far are judged by the old flags.
 		f.server.InodeNotify(uint64(ino), 0, 0)
 	}
-	err = r.volume().SetFlags(ino, flags)
+	err = r.once(func() error { return r.volume().SetFlags(ino, flags) })
 	if errors.Is(err, volume.Errno(syscall.EOPNOTSUPP)) && f.mayLogFailure() {
 		f.log.Warn("chattr failed, because the store lacks a format feature; run gpufs features MOUNTPOINT --enable " + features.FileFlags.Name)
 	}
@@ -138,18 +138,18 @@ func (f *filesystem) writeBack(h *handle, data []byte, offset int64) fuse.Status
 	if status != fuse.EPERM {
 		return status
 	}
-	h.inode.unreportedRefusal.Store(true)
-	if !h.inode.hadRefusedPages.Swap(true) {
+	h.inode.set(unreportedRefusal)
+	if !h.inode.set(hadRefusedPages) {
 		f.log.Warn("a program wrote to a shared mapping of an immutable or append-only file; the write was refused", "inode", h.ino)
 	}
 	// Dropping a page waits for its writeback, and so for this reply.
-	go f.server.InodeNotify(uint64(h.ino), offset, int64(len(data)))
+	go f.server.prepare(uint64(h.ino), offset, int64(len(data)))()
 	return fuse.OK
 }
 
 // orRefusedPages takes the status of an fsync or a close, and replaces a success with EPERM once after each refusal.
 func (h *handle) orRefusedPages(status fuse.Status) fuse.Status {
-	if status.Ok() && h.mappable && h.inode.unreportedRefusal.Swap(false) {
+	if status.Ok() && h.mappable && h.inode.clear(unreportedRefusal) {
 		return fuse.EPERM
 	}
 	return status
@@ -158,7 +158,7 @@ func (h *handle) orRefusedPages(status fuse.Status) fuse.Status {
 // dropRefusedPages must run before a handle is removed. Afterwards mayHaveRefusedPages may be false, and the goroutine of
 // writeBack may not have run yet.
 func (f *filesystem) dropRefusedPages(h *handle) {
-	if h.mappable && h.inode.hadRefusedPages.Load() {
+	if h != nil && h.mappable && h.inode.has(hadRefusedPages) {
 		f.server.InodeNotify(uint64(h.ino), 0, 0)
 	}
 }

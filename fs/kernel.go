@@ -17,6 +17,8 @@ type kernelFeatures struct {
 	// mapsDirect is set if a direct handle can have a shared mapping, and a direct write first writes back and drops the cached
 	// pages in its range (Linux 6.6).
 	mapsDirect bool
+	// resends is set if the kernel can send its unanswered requests again (Linux 6.9).
+	resends bool
 }
 
 func featuresOf(init *fuse.InitIn) kernelFeatures {
@@ -31,5 +33,6 @@ func featuresOf(init *fuse.InitIn) kernelFeatures {
 		// No capability announces this one, but it came in the same release as CAP_SETXATTR_EXT.
 		checksFileFlags: has(fuse.CAP_SETXATTR_EXT),
 		stripsNewSetGID: init.Minor >= protocolOfLinux61, mapsDirect: has(fuse.CAP_DIRECT_IO_ALLOW_MMAP),
+		resends: has(fuse.CAP_HAS_RESEND),
 	}
 }

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -56,8 +56,15 @@ type requestLoop struct {
 	maxWaiting int
 	fewWaiting int // takes the place of maxWaiting while all requests are instant
 	start      time.Time
-	buffers    sync.Pool      // of *[]byte, each with room for the largest request
-	running    sync.WaitGroup // the readers and the standby
+	buffers    *requestBuffers
+	running    sync.WaitGroup // the readers, the standby, a drain, and the requests that are served aside
+	// answered is told the id of each request whose reply has been sent.
+	answered func(unique uint64)
+
+	// paused is set during and after a drain, and its channel is closed when that is over. busy counts the readers that are not
+	// waiting for that, and the requests that are served aside.
+	paused atomic.Pointer[chan struct{}]
+	busy   atomic.Int64
 
 	mu      sync.Mutex // guards all below
 	waiting int        // the readers that are polling or reading, or will be without blocking first
@@ -78,7 +85,7 @@ type requestLoop struct {
 }
 
 // newRequestLoop returns a loop for requests with up to maxData bytes of data. The caller must run it.
-func newRequestLoop(device int, d *dispatcher, maxData int) (*requestLoop, error) {
+func newRequestLoop(all devices, d *dispatcher, maxData int) (*requestLoop, error) {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return nil, err
@@ -91,16 +98,15 @@ func newRequestLoop(device int, d *dispatcher, maxData int) (*requestLoop, error
 		return nil, errors.Join(err, unix.Close(epoll), unix.Close(endEvent))
 	}
 	cores := min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
-	poller := cloneDevice(device)
+	device, poller := int(all[0].Fd()), -1
+	if len(all) > 1 {
+		poller = int(all[1].Fd())
+	}
 	l := &requestLoop{
 		dispatcher: d, device: device, poller: poller, epoll: epoll, endEvent: endEvent,
 		maxWaiting: min(max(cores, 2), 16) + 1, fewWaiting: min(max(cores/coresPerInstantReader, 1), 4),
 		awaited: map[uint64]*exchange{}, spin: spinPolicy{allowed: cores > 1 && poller >= 0}, start: time.Now(),
-	}
-	l.buffers.New = func() any {
-		// The data of a WRITE starts on a page, so that the kernel copies whole pages.
-		const page = 4096
-		return new(make([]byte, maxData+2*page)[page-unsafe.Sizeof(fuse.WriteIn{}):])
+		buffers: newRequestBuffers(maxData), answered: func(uint64) {},
 	}
 	return l, nil
 }
@@ -111,41 +117,70 @@ func (l *requestLoop) run() {
 	l.running.Go(l.standBy)
 	l.read()
 	l.running.Wait()
+	l.close()
+}
+
+func (l *requestLoop) close() {
 	_ = unix.Close(l.epoll)
 	_ = unix.Close(l.endEvent)
-	if l.poller >= 0 {
-		_ = unix.Close(l.poller)
-	}
 }
 
 // read is the life of a reader, which starts out counted in waiting.
 func (l *requestLoop) read() {
-	var short [64]uint64
+	l.busy.Add(1)
+	defer l.busy.Add(-1)
+	var short shortRequest
 	x := &exchange{interrupted: make(chan struct{})}
 	for stays, spin := true, time.Duration(0); stays; {
-		buffer := l.buffers.Get().(*[]byte)
+		l.waitWhilePaused()
+		buffer := l.buffers.get()
 		m, outcome := spinForRequest(l.poller, *buffer, spin)
 		x.device = l.poller
 		if m == nil {
 			var err error
-			if m, err = l.receive(*buffer); err != nil {
+			m, err = readRequest(l.device, *buffer)
+			if errors.Is(err, unix.EAGAIN) {
+				// A drain has made the device non-blocking.
+				l.buffers.put(buffer)
+				continue
+			}
+			if err != nil {
 				l.end(err)
 				return
 			}
 			x.device = l.device
 		}
-		if len(m) <= int(unsafe.Sizeof(short)) {
-			// Thousands of requests can be blocked, and they must not each hold a large buffer.
-			m = append(unsafe.Slice((*byte)(unsafe.Pointer(&short)), unsafe.Sizeof(short))[:0], m...)
-			l.buffers.Put(buffer)
-			buffer = nil
-		}
-		x.request = m
+		held := l.buffers.hold(buffer, m, &short)
+		x.request = held.message
 		stays, spin = l.serve(x, outcome)
-		if buffer != nil {
-			l.buffers.Put(buffer)
-		}
+		l.buffers.release(held)
 	}
+}
+
+// serveAside serves a request that no reader has read, in a goroutine of its own. It gives schedule the function that sends the reply.
+func (l *requestLoop) serveAside(held heldRequest, device int, schedule func(send func())) {
+	if l.interrupt(held.message) {
+		l.buffers.release(held)
+		return
+	}
+	x := &exchange{request: held.message, device: device, isCommon: held.isCommon(), interrupted: make(chan struct{})}
+	unique := held.header().Unique
+	l.mu.Lock()
+	l.awaited[unique] = x
+	l.mu.Unlock()
+	l.busy.Add(1)
+	l.running.Go(func() {
+		defer l.busy.Add(-1)
+		l.dispatch(x)
+		l.mu.Lock()
+		delete(l.awaited, unique)
+		l.mu.Unlock()
+		schedule(func() {
+			l.answer(x)
+			l.release(x)
+			l.buffers.release(held)
+		})
+	})
 }
 
 // serve answers a request. It returns whether the reader waits for another, and for how long it polls first.
@@ -169,18 +204,25 @@ func (l *requestLoop) serve(x *exchange, outcome spinOutcome) (stays bool, spin 
 		l.noteOverlap()
 	}
 	if kind.slowReply {
-		l.send(x.device, x)
+		l.answer(x)
 		return l.comeBack(x, kind)
 	}
 	// The program may run as soon as it has the reply, even on this core. Its next request must not seem to overlap with this one.
 	stays, spin = l.comeBack(x, kind)
-	if x.request.header().Opcode == opInterrupt && l.poller >= 0 {
+	l.answer(x)
+	return stays, spin
+}
+
+// answer sends a request's reply.
+func (l *requestLoop) answer(x *exchange) {
+	header := x.request.header()
+	if header.Opcode == opInterrupt && l.poller >= 0 {
 		// The reply must go to the descriptor that gave the interrupted request. The other one refuses it with ENOENT.
 		l.send(l.poller, x)
 		x.device = l.device
 	}
 	l.send(x.device, x)
-	return stays, spin
+	l.answered(header.Unique)
 }
 
 // interrupt handles an INTERRUPT for a common request, and reports whether the message was that. go-fuse handles any other, and
@@ -203,10 +245,10 @@ func (l *requestLoop) interrupt(m message) bool {
 	return true
 }
 
-// receive sleeps until it has a request.
-func (l *requestLoop) receive(buffer []byte) (message, error) {
+// readRequest sleeps until it has a request, unless the descriptor is non-blocking.
+func readRequest(descriptor int, buffer []byte) (message, error) {
 	for {
-		length, err := unix.Read(l.device, buffer)
+		length, err := unix.Read(descriptor, buffer)
 		// ENOENT means that a request was withdrawn while the kernel copied it.
 		if !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ENOENT) {
 			return buffer[:max(length, 0)], err

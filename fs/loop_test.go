@@ -81,12 +81,10 @@ type gatedMount struct {
 }
 
 func mountGated(t *testing.T) gatedMount {
-	m := mountGatedWith(t, connect)
-	require.NotNil(t, m.loop)
-	return m
+	return mountGatedWith(t, connect)
 }
 
-func mountGatedWith(t *testing.T, connect func(fuse.RawFileSystem, string, *fuse.MountOptions) (connection, error)) gatedMount {
+func mountGatedWith(t *testing.T, connect func(fuse.RawFileSystem, string, *fuse.MountOptions) (*connection, error)) gatedMount {
 	if os.Geteuid() != 0 {
 		t.Skip("this needs root")
 	}
@@ -105,7 +103,7 @@ func mountGatedWith(t *testing.T, connect func(fuse.RawFileSystem, string, *fuse
 		_ = unix.Unmount(m.point, unix.MNT_DETACH) // the test may have unmounted it
 		receive(t, m.served)
 	})
-	require.NoError(t, c.WaitMount())
+	require.NoError(t, refusePolls(m.point))
 	return m
 }
 
@@ -239,12 +237,12 @@ func TestInstantRequestsKeepFewReadersAndHoldUpNoOthers(t *testing.T) {
 }
 
 func TestACloneGivesRequestsWithoutSleepingAndTakesTheirReplies(t *testing.T) {
-	m := mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (connection, error) {
+	m := mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (*connection, error) {
 		c, err := connect(handler, point, options)
 		require.NoError(t, err)
 		require.GreaterOrEqual(t, c.loop.poller, 0)
 		// The loop has not started, so the only request goes to this test.
-		buffer := *c.loop.buffers.Get().(*[]byte)
+		buffer := *c.loop.buffers.get()
 		request, outcome := spinForRequest(c.loop.poller, buffer, time.Microsecond)
 		require.Nil(t, request)
 		require.Equal(t, spinMiss, outcome)
@@ -266,7 +264,7 @@ func TestACloneGivesRequestsWithoutSleepingAndTakesTheirReplies(t *testing.T) {
 // The kernel sends an INTERRUPT again if the reply to it is EAGAIN, but only if that reply goes to the descriptor that gave the request.
 func TestAnEarlyInterruptOfAPolledRequestIsSentAgain(t *testing.T) {
 	thread, result := make(chan int, 1), make(chan error, 1)
-	mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (connection, error) {
+	mountGatedWith(t, func(handler fuse.RawFileSystem, point string, options *fuse.MountOptions) (*connection, error) {
 		c, err := connect(handler, point, options)
 		require.NoError(t, err)
 		go func() {
@@ -276,7 +274,7 @@ func TestAnEarlyInterruptOfAPolledRequestIsSentAgain(t *testing.T) {
 			result <- unix.Statfs(point, new(unix.Statfs_t))
 		}()
 		// The loop has not started, so this test gets the request, and no handler ever has it.
-		buffer := *c.loop.buffers.Get().(*[]byte)
+		buffer := *c.loop.buffers.get()
 		polled := &exchange{buffer: new(make([]byte, maxFixedReply))}
 		for polled.request == nil {
 			polled.request, _ = spinForRequest(c.loop.poller, buffer, maxSpin)
@@ -288,7 +286,7 @@ func TestAnEarlyInterruptOfAPolledRequestIsSentAgain(t *testing.T) {
 		require.NoError(t, unix.Tgkill(os.Getpid(), receive(t, thread), unix.SIGWINCH))
 
 		interrupt := &exchange{device: c.loop.device}
-		interrupt.request, err = c.loop.receive(*c.loop.buffers.Get().(*[]byte))
+		interrupt.request, err = readRequest(c.loop.device, *c.loop.buffers.get())
 		require.NoError(t, err)
 		require.EqualValues(t, opInterrupt, interrupt.request.header().Opcode)
 		// With two readers waiting, serve starts no other.
@@ -330,7 +328,7 @@ func TestAnIdleMountHasNoTimerAndPollsNoMore(t *testing.T) {
 		stacks := make([]byte, 1<<20)
 		stacks = stacks[:runtime.Stack(stacks, true)]
 		// Every reader is in read(2).
-		sleeping := strings.Count(string(stacks), "(*requestLoop).receive")
+		sleeping := strings.Count(string(stacks), "fs.readRequest")
 		return m.loopIs(func(l *requestLoop) bool { return l.waiting == sleeping && !l.watching && !l.armed })
 	}, patience, time.Millisecond)
 }

@@ -27,6 +27,7 @@ const (
 	opGetXAttr    = 22
 	opListXAttr   = 23
 	opFlush       = 25
+	opInit        = 26
 	opReadDir     = 28
 	opReleaseDir  = 29
 	opCreate      = 35
@@ -101,7 +102,7 @@ var commonRequests = [...]uintptr{
 	opRelease: unsafe.Sizeof(fuse.ReleaseIn{}),
 }
 
-// go-fuse opens and polls a made-up file after mounting, and must answer for that file itself. The kernel then learns that there
+// A made-up file is opened and polled after mounting, and go-fuse must answer for that file itself. The kernel then learns that there
 // is no POLL, which Go's runtime could otherwise wait for forever in a process that uses its own mount.
 const (
 	goFUSEFileName = ".go-fuse-epoll-hack\x00"

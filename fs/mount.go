@@ -13,6 +13,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -39,6 +41,8 @@ type Options struct {
 	Atime bool
 	// Memory is the volume's memory budget in bytes. A small budget makes requests smaller. Zero means no limit.
 	Memory int
+	// Kept is the volume's kept memory, which lets another process adopt the mount. It is for the gpufs daemon, and may be nil.
+	Kept *kept.Memory
 }
 
 // Probe checks that FUSE is available to this process. Its error says what is missing, and how to fix that.
@@ -92,9 +96,9 @@ func CheckPrivilege() error {
 
 // Server is a mounted volume.
 type Server struct {
-	fuse *fuse.Server
-	fs   *filesystem
-	done chan struct{}
+	connection *connection
+	fs         *filesystem
+	done       chan struct{}
 }
 
 // Mount serves a volume at a mountpoint. It returns once the mount answers requests.
@@ -106,15 +110,13 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 func mount(v *volume.Volume, mountpoint string, options Options, fuseOptions *fuse.MountOptions,
 	features func(*fuse.InitIn) kernelFeatures,
 ) (*Server, error) {
-	f := &filesystem{RawFileSystem: fuse.NewDefaultRawFileSystem(), volume: v, io: options.IO, log: options.Log}
-	f.flags.Store(options.Flags)
-	var handler fuse.RawFileSystem = f
-	if needsNoOpens(v, options) {
-		handler = newOpenless(f)
-	} else if options.Atime && !v.Follows() {
-		handler = accessTracker{f}
+	tables, err := openTables(options.Kept)
+	if err != nil {
+		return nil, err
 	}
-	server, err := connect(handler, mountpoint, fuseOptions)
+	isOpenless := needsNoOpens(v, options)
+	f, handler := newFilesystem(v, options, isOpenless)
+	c, err := connect(handler, mountpoint, fuseOptions)
 	if err != nil {
 		cure := privilegeCure
 		if os.Geteuid() != 0 {
@@ -122,20 +124,70 @@ func mount(v *volume.Volume, mountpoint string, options Options, fuseOptions *fu
 		}
 		return nil, fmt.Errorf("cannot mount on %s (%s); %s", mountpoint, strings.TrimSpace(err.Error()), cure)
 	}
-	f.kernel = features(server.KernelSettings())
-	s := &Server{fuse: server.Server, fs: f, done: make(chan struct{})}
-	go func() {
-		server.serve()
-		f.mappings.DropAll()
-		close(s.done)
-	}()
-	if err := server.WaitMount(); err != nil {
-		return nil, errors.Join(fmt.Errorf("the new mount does not work: %w; run gpufs fsck on its store", err), server.Unmount())
+	s, found, err := f.attach(c, tables, tables.start(c, isOpenless, v.ChangesElsewhere(volume.Root)), features)
+	if err != nil {
+		c.loop.close()
+		c.devices.close()
+		return nil, errors.Join(err, detach(mountpoint, fuseOptions))
 	}
-	v.OnResize(f.invalidateAttr)
-	v.OnChangeElsewhere(func(ino volume.Ino) { f.server.InodeNotify(uint64(ino), 0, 0) })
+	for _, ofEarlierMount := range found {
+		c.loop.buffers.release(ofEarlierMount)
+	}
+	s.serve()
+	if err := refusePolls(mountpoint); err != nil {
+		err = fmt.Errorf("the new mount does not work: %w; run gpufs fsck on its store", err)
+		return nil, errors.Join(err, detach(mountpoint, fuseOptions))
+	}
 	raiseReadAhead(mountpoint)
 	return s, nil
+}
+
+// newFilesystem also returns the handler of its requests.
+func newFilesystem(v *volume.Volume, options Options, isOpenless bool) (*filesystem, fuse.RawFileSystem) {
+	f := &filesystem{
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), volume: v, mounted: v.Mount(), io: options.IO, log: options.Log, kept: options.Kept,
+	}
+	f.flags.Store(options.Flags)
+	switch {
+	case isOpenless:
+		return f, newOpenless(f)
+	case options.Atime && !v.Follows():
+		return f, accessTracker{f}
+	}
+	return f, f
+}
+
+// attach joins the filesystem to a connection, which has yet to be served. It also returns the requests in kept memory.
+func (f *filesystem) attach(c *connection, tables keptTables, record *connectionRecord, features func(*fuse.InitIn) kernelFeatures,
+) (s *Server, found []heldRequest, err error) {
+	f.kernel, f.record, f.keys = features(&c.init), record, transfer.NewKeys(record.secret)
+	f.server.device, f.server.owed = c.devices[0], tables.invalidations
+	f.handles.keepIn(tables, &record.lastHandle)
+	if f.kept != nil {
+		c.loop.answered = f.receipts.answered
+	}
+	if f.kept != nil && !f.kernel.resends {
+		if found, err = c.loop.buffers.keepIn(f.kept); err != nil {
+			return nil, nil, err
+		}
+	}
+	f.mounted.Begin(func(ino uint64) bool { return f.server.kernelHas(volume.Ino(ino)) })
+	return &Server{connection: c, fs: f, done: make(chan struct{})}, found, nil
+}
+
+// serve starts to answer requests.
+func (s *Server) serve() {
+	f := s.fs
+	f.volume.OnResize(f.invalidateAttr)
+	f.volume.OnChangeElsewhere(func(ino volume.Ino) { f.server.InodeNotify(uint64(ino), 0, 0) })
+	go func() {
+		s.connection.serve()
+		f.server.stopIfIdle()
+		f.mappings.DropAll()
+		f.mounted.End()
+		close(s.done)
+	}()
+	f.mounted.ReclaimInherited()
 }
 
 // fuseOptions translates the options for go-fuse. follows says whether the volume is a follower.
@@ -179,7 +231,7 @@ func (o Options) fuseOptions(follows bool) *fuse.MountOptions {
 // crash ends the process after a panic in a request handler. go-fuse would answer EIO and go on, but the handler may
 // have left a lock held or a change half made. The store is safe, since it only ever holds whole commits.
 func (o Options) crash(cause any) fuse.Status {
-	o.Log.Error("a request hit a bug in gpufs, so the daemon exits; mount again, and report the bug", "panic", cause, "stack", string(debug.Stack()))
+	o.Log.Error("a request hit a bug in gpufs, so the daemon exits; report the bug", "panic", cause, "stack", string(debug.Stack()))
 	panic(cause)
 }
 
@@ -203,13 +255,13 @@ func (s *Server) Done() <-chan struct{} { return s.done }
 // WriteDirtyPages returns once the volume has received all that was written through shared mappings. syncfs is not enough,
 // because Linux may only start the writeback. But when it is told to drop a file's pages, it writes them back and waits.
 func (s *Server) WriteDirtyPages() {
-	for _, ino := range s.fs.handles.inodesWithDirtyPages() {
+	for _, ino := range s.fs.handles.inodesWhere((*openInode).isMappable) {
 		s.fs.server.InodeNotify(uint64(ino), 0, 0)
 	}
 }
 
 // SnapshotChanged tells the kernel that a snapshot has been created or deleted.
 func (s *Server) SnapshotChanged(name string) {
-	s.fuse.EntryNotify(uint64(volume.SnapshotsDirectory), name)
+	s.fs.server.dropName(volume.SnapshotsDirectory, name)
 	s.fs.server.InodeNotify(uint64(volume.SnapshotsDirectory), 0, 0)
 }

@@ -50,8 +50,17 @@ func (f *filesystem) newFile(header *fuse.InHeader, mode, umask uint32) volume.N
 func (f *filesystem) create(interrupted <-chan struct{}, header *fuse.InHeader, name string, file volume.NewFile, out *fuse.EntryOut) fuse.Status {
 	r := f.begin(interrupted, header)
 	defer r.end()
-	a, err := r.volume().Create(inoOf(header), name, file)
+	a, err := r.create(inoOf(header), name, file)
 	return r.finishNewName(out, a, err)
+}
+
+// create makes a file, or finds the one that an earlier daemon has made for this request. That file still has its name, since the
+// kernel holds the directory's lock until the reply.
+func (r *request) create(dir volume.Ino, name string, file volume.NewFile) (volume.Attr, error) {
+	if r.applied {
+		return r.fs.volume.LookupNumber(r.appliedTo)
+	}
+	return r.volume().Create(dir, name, file)
 }
 
 func (f *filesystem) Mknod(interrupted <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
@@ -80,6 +89,10 @@ func (f *filesystem) Readlink(interrupted <-chan struct{}, header *fuse.InHeader
 func (f *filesystem) Link(interrupted <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
+	if r.applied {
+		a, err := f.volume.LookupNumber(volume.Ino(in.Oldnodeid))
+		return r.finishNewName(out, a, err)
+	}
 	a, err := r.volume().Link(volume.Ino(in.Oldnodeid), inoOf(&in.InHeader), name)
 	return r.finishNewName(out, a, err)
 }
@@ -87,13 +100,13 @@ func (f *filesystem) Link(interrupted <-chan struct{}, in *fuse.LinkIn, name str
 func (f *filesystem) Unlink(interrupted <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
 	r := f.begin(interrupted, header)
 	defer r.end()
-	return r.finishNameChange(r.volume().Remove(inoOf(header), name, false))
+	return r.finishNameChange(r.once(func() error { return r.volume().Remove(inoOf(header), name, false) }))
 }
 
 func (f *filesystem) Rmdir(interrupted <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
 	r := f.begin(interrupted, header)
 	defer r.end()
-	return r.finishNameChange(r.volume().Remove(inoOf(header), name, true))
+	return r.finishNameChange(r.once(func() error { return r.volume().Remove(inoOf(header), name, true) }))
 }
 
 func (f *filesystem) Rename(interrupted <-chan struct{}, in *fuse.RenameIn, from, to string) fuse.Status {
@@ -107,7 +120,7 @@ func (f *filesystem) Rename(interrupted <-chan struct{}, in *fuse.RenameIn, from
 		options.Whiteout = new(f.newFile(&in.InHeader, 0, 0))
 	}
 	fromDir, toDir := inoOf(&in.InHeader), volume.Ino(in.Newdir)
-	err := r.volume().Rename(fromDir, from, toDir, to, options)
+	err := r.once(func() error { return r.volume().Rename(fromDir, from, toDir, to, options) })
 	if err == nil && fromDir != toDir {
 		f.invalidateListing(toDir, to)
 		if options.Exchange {

@@ -57,7 +57,7 @@ func (r *request) dropPrivileges(h *handle, header *fuse.InHeader, keepsSetID fu
 		bits = setIDBitsLost(a, header)
 	}
 	dropped, err := r.file(h).RevokePrivileges(bits)
-	if dropped {
+	if dropped || r.repeated {
 		r.fs.invalidateAttr(h.ino)
 	}
 	return err
@@ -90,17 +90,18 @@ func (r *request) addPrivilegeLoss(in *fuse.SetAttrIn, change *volume.AttrChange
 // emptySetAttrDropsPrivileges decides whether a SETATTR that sets nothing removes a file's privileges. If the file is not open
 // for writing, the request comes from chown(-1, -1). Otherwise it may announce a write, and so it must not fail.
 func (f *filesystem) emptySetAttrDropsPrivileges(a volume.Attr, header *fuse.InHeader) (drops bool, err error) {
-	c, openFile := callerOf(header), f.handles.openForWriting(a.Ino)
+	c := callerOf(header)
+	wasLosing, isOpen := f.handles.swapLosingCapabilities(a.Ino, false)
 	switch {
-	case openFile != nil && openFile.losingCapabilities.Swap(false) && c.has(unix.CAP_FSETID):
+	case wasLosing && c.has(unix.CAP_FSETID):
 		// The kernel announced this caller's write only because of the capabilities. The write keeps the set-id bits.
 		return false, nil
-	case openFile == nil && a.Flags != 0:
+	case !isOpen && a.Flags != 0:
 		// As on ext4, no chown is allowed on an immutable or append-only file.
 		return false, volume.Errno(syscall.EPERM)
 	case c.mayChmod(a):
 		return true, nil
-	case openFile == nil && setIDBitsLost(a, header) != 0:
+	case !isOpen && setIDBitsLost(a, header) != 0:
 		return false, volume.Errno(syscall.EPERM)
 	}
 	return false, nil
@@ -113,9 +114,7 @@ func (f *filesystem) emptySetAttrDropsPrivileges(a volume.Attr, header *fuse.InH
 // ID-mapped mount that is not the stored owner, and the request does not name its mount. So the owner is checked only for a
 // set-id file. From any other file, ext4 too lets every user remove the capabilities, with chown(-1, -1).
 func (r *request) mayRemoveCapabilities(header *fuse.InHeader) (bool, error) {
-	if openFile := r.fs.handles.openForWriting(inoOf(header)); openFile != nil {
-		openFile.losingCapabilities.Store(true)
-	}
+	r.fs.handles.swapLosingCapabilities(inoOf(header), true)
 	a, err := r.volume().Attr(inoOf(header))
 	if err != nil {
 		return false, err

@@ -48,6 +48,9 @@ func (f *filesystem) Read(interrupted <-chan struct{}, in *fuse.ReadIn, buffer [
 }
 
 func (r *request) read(h *handle, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
+	if h == nil {
+		return nil, errFailedHandle
+	}
 	loan, err := r.file(h).Borrow(buffer[:in.Size], int64(in.Offset))
 	if err != nil {
 		// The result must be nil. Otherwise go-fuse sends the result's own status, and an empty read means the end of the file.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -37,6 +38,11 @@ type request struct {
 	thread uint32
 	// state holds the flags below.
 	state atomic.Uint32
+
+	// receipt has the request's id. See resend.go for the other two. appliedTo is the inode that the request has created.
+	receipt           kept.Request
+	repeated, applied bool
+	appliedTo         volume.Ino
 }
 
 const (
@@ -47,10 +53,17 @@ const (
 
 // begin starts a request. The handler must call end before it returns, because the channel is used again for another request.
 func (f *filesystem) begin(interrupted <-chan struct{}, header *fuse.InHeader) *request {
-	return &request{fs: f, interrupted: interrupted, thread: header.Pid}
+	r := &request{fs: f, interrupted: interrupted, thread: header.Pid, repeated: f.mayBeRepeated(header.Unique)}
+	r.receipt.ID = header.Unique &^ resendBit
+	if r.repeated {
+		ino, applied := f.kept.Applied(&r.receipt)
+		r.appliedTo, r.applied = volume.Ino(ino), applied
+	}
+	return r
 }
 
 func (r *request) end() {
+	r.fs.receipts.add(&r.receipt)
 	if r.state.Or(requestEnded)&requestBlocked != 0 {
 		r.fs.signals.remove(r)
 	}
@@ -77,7 +90,12 @@ func (r *request) file(h *handle) *volume.File { return h.file.WithContext(r) }
 func (r *request) Deadline() (time.Time, bool) { return time.Time{}, false }
 
 // Value implements context.Context.
-func (r *request) Value(any) any { return nil }
+func (r *request) Value(key any) any {
+	if key == (kept.RequestKey{}) {
+		return &r.receipt
+	}
+	return nil
+}
 
 // Done implements context.Context. The volume calls it only when it is about to block, so a request that never blocks is
 // never watched.

@@ -67,6 +67,9 @@ func (f *filesystem) Fsync(interrupted <-chan struct{}, in *fuse.FsyncIn) fuse.S
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
 	h := f.handles.get(in.Fh)
+	if h == nil {
+		return errFailedHandle
+	}
 	return h.orRefusedPages(r.status(r.file(h).Sync()))
 }
 

@@ -16,7 +16,7 @@ import (
 // This file serves direct transfers (docs/transfer-protocol.md). The kernel takes them for ordinary ioctls, so it does none of
 // what it does for a read or a write: it neither checks the handle's mode, nor keeps its caches in step.
 
-// transfer serves a request on the handle that has the given number. For a directory, h is nil.
+// transfer serves a request on the handle that has the given number. For a directory or a failed handle, h is nil.
 func (r *request) transfer(h *handle, number uint64, in *fuse.IoctlIn, input, output []byte) fuse.Status {
 	m, err := transfer.ParseRequest(input)
 	if err != nil {
@@ -27,7 +27,9 @@ func (r *request) transfer(h *handle, number uint64, in *fuse.IoctlIn, input, ou
 	switch {
 	case isDirectory && m.Operation == transfer.Locate:
 		status = r.transferStatus(r.locate(&in.InHeader, &m))
-	case !isDirectory && m.Operation != transfer.Locate && h != nil:
+	case !isDirectory && h == nil:
+		status = errFailedHandle
+	case !isDirectory && m.Operation != transfer.Locate:
 		status = r.transferOnFile(in, h, number, &m)
 	}
 	reply := m.Encode()
@@ -207,7 +209,7 @@ func (r *request) writeStored(h *handle, header *fuse.InHeader, m *transfer.Mess
 	}
 	err := r.dropPrivilegesForChange(h, header)
 	if err == nil {
-		err = r.file(h).WriteStored(batch)
+		err = r.once(func() error { return r.file(h).WriteStored(batch) })
 	}
 	if err == nil {
 		// The kernel may have pages even from a handle that was closed long ago.

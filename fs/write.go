@@ -25,6 +25,9 @@ func isDraft(name string, openFlags uint32) bool {
 // the volume records a loss. A write(2) that fails or is cancelled leaves the file's old bytes, in the page cache too.
 func (f *filesystem) Write(interrupted <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	h, offset, length := f.handles.get(in.Fh), int64(in.Offset), int64(len(data))
+	if h == nil {
+		return 0, errFailedHandle
+	}
 	if in.WriteFlags&fuse.WRITE_CACHE != 0 {
 		return uint32(length), f.writeBack(h, data, offset)
 	}
@@ -41,7 +44,7 @@ func (f *filesystem) Write(interrupted <-chan struct{}, in *fuse.WriteIn, data [
 	if err == nil && h.direct {
 		err = r.writeDirect(h, data, offset)
 	} else if err == nil {
-		err = r.file(h).WriteAt(data, offset)
+		err = r.writeAt(h, data, offset)
 	}
 	if err != nil {
 		if !h.direct {
@@ -54,6 +57,15 @@ func (f *filesystem) Write(interrupted <-chan struct{}, in *fuse.WriteIn, data [
 	}
 	// The kernel sends no FSYNC after a direct write, even with O_SYNC.
 	return uint32(length), r.finishDataChange(h, in.Flags, nil)
+}
+
+// writeAt makes the change of a WRITE. After a crash it repeats a direct write to a file that may be mapped, even if that write has
+// been applied. A writeback that had to leave out its bytes (writeorder.go) may have been sent again, and have come first.
+func (r *request) writeAt(h *handle, data []byte, offset int64) error {
+	if r.applied && (!h.direct || !r.fs.handles.mayHaveDirtyPages(h.ino) || h.file.Attr().Flags != 0) {
+		return nil
+	}
+	return r.file(h).WriteAt(data, offset)
 }
 
 // dropPagesAfterFailure removes a range from the page cache after a change to it has failed or was cancelled. A length of 0
@@ -69,8 +81,9 @@ func (f *filesystem) Write(interrupted <-chan struct{}, in *fuse.WriteIn, data [
 func (r *request) dropPagesAfterFailure(ino volume.Ino, offset, length int64) {
 	const maxWait = 100 * time.Millisecond
 	dropped := make(chan struct{})
+	drop := r.fs.server.prepare(uint64(ino), offset, length)
 	go func() {
-		r.fs.server.InodeNotify(uint64(ino), offset, length)
+		drop()
 		close(dropped)
 	}()
 	a, err := r.volume().Attr(ino)
@@ -88,6 +101,9 @@ func (f *filesystem) Fallocate(interrupted <-chan struct{}, in *fuse.FallocateIn
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
 	h, offset, length := f.handles.get(in.Fh), int64(in.Offset), int64(in.Length)
+	if h == nil {
+		return errFailedHandle
+	}
 	grow := in.Mode&unix.FALLOC_FL_KEEP_SIZE == 0
 	err := r.dropPrivilegesForChange(h, &in.InHeader)
 	if err != nil {
@@ -96,7 +112,7 @@ func (f *filesystem) Fallocate(interrupted <-chan struct{}, in *fuse.FallocateIn
 	file := r.file(h)
 	switch in.Mode &^ unix.FALLOC_FL_KEEP_SIZE {
 	case 0:
-		err = file.Allocate(offset, length, grow)
+		err = r.once(func() error { return file.Allocate(offset, length, grow) })
 	case unix.FALLOC_FL_PUNCH_HOLE:
 		err = r.erase(h, offset, length, grow)
 	case unix.FALLOC_FL_ZERO_RANGE:
@@ -112,7 +128,7 @@ func (f *filesystem) Fallocate(interrupted <-chan struct{}, in *fuse.FallocateIn
 }
 
 func (r *request) erase(h *handle, offset, length int64, grow bool) error {
-	err := r.file(h).Erase(offset, length, grow)
+	err := r.once(func() error { return r.file(h).Erase(offset, length, grow) })
 	if err != nil {
 		r.dropPagesAfterFailure(h.ino, offset, length)
 	}
@@ -127,6 +143,9 @@ func (f *filesystem) CopyFileRange(interrupted <-chan struct{}, in *fuse.CopyFil
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
 	source, target := f.handles.get(in.FhIn), f.handles.get(in.FhOut)
+	if source == nil || target == nil {
+		return 0, errFailedHandle
+	}
 	if err := r.dropPrivilegesForChange(target, &in.InHeader); err != nil {
 		return 0, r.status(err)
 	}

@@ -50,11 +50,11 @@ func (r *request) writeDirect(h *handle, data []byte, offset int64) error {
 	defer h.inode.writes.remove(w)
 	err := r.waitFor(writebacks)
 	if err == nil {
-		err = r.file(h).WriteAt(data, offset)
+		err = r.writeAt(h, data, offset)
 	}
 	w.succeeded = err == nil
 	close(w.returned)
-	if err == nil && (h.inode.mayHaveCachedPages.Load() || !r.fs.kernel.mapsDirect) {
+	if err == nil && (h.inode.has(mayHaveCachedPages) || !r.fs.kernel.mapsDirect) {
 		// An older kernel drops no pages itself, and may still have those of a file that was closed long ago.
 		r.fs.server.InodeNotify(uint64(h.ino), offset, int64(len(data)))
 	}

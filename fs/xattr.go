@@ -63,10 +63,11 @@ func (f *filesystem) SetXAttr(interrupted <-chan struct{}, in *fuse.SetXAttrIn, 
 	}
 	r := f.begin(interrupted, &in.InHeader)
 	defer r.end()
-	return r.finishAttrChange(r.volume().SetXattr(inoOf(&in.InHeader), name, value, volume.XattrOptions{
+	options := volume.XattrOptions{
 		MustBeNew: in.Flags&unix.XATTR_CREATE != 0, MustExist: in.Flags&unix.XATTR_REPLACE != 0,
 		DropSetGID: name == "system.posix_acl_access" && f.aclDropsSetGID(in),
-	}))
+	}
+	return r.finishAttrChange(r.once(func() error { return r.volume().SetXattr(inoOf(&in.InHeader), name, value, options) }))
 }
 
 func (f *filesystem) RemoveXAttr(interrupted <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
@@ -77,5 +78,5 @@ func (f *filesystem) RemoveXAttr(interrupted <-chan struct{}, header *fuse.InHea
 			return r.status(err)
 		}
 	}
-	return r.finishAttrChange(r.volume().RemoveXattr(inoOf(header), name))
+	return r.finishAttrChange(r.once(func() error { return r.volume().RemoveXattr(inoOf(header), name) }))
 }

@@ -159,7 +159,7 @@ func (v *Volume) Close() error {
 	var err error
 	if !v.txn.ReadOnly() {
 		finishErr := v.finishWriting()
-		err = errors.Join(finishErr, v.Loss())
+		err = errors.Join(finishErr, v.finalLoss())
 	}
 	return errors.Join(err, v.closeLayers())
 }
@@ -199,6 +199,14 @@ func (v *Volume) Abandon(cause error) { _ = v.txn.Fail(cause) }
 
 // Loss returns an error that names a file which lacks writes that were accepted through a shared mapping, or nil.
 func (v *Volume) Loss() error { return v.files.Loss() }
+
+// finalLoss is like Loss, but is nil if the next process will inherit the losses.
+func (v *Volume) finalLoss() error {
+	if v.files.Mount().Outlives() {
+		return nil
+	}
+	return v.Loss()
+}
 
 // ReadOnly reports whether the volume was opened with Options.ReadOnly.
 func (v *Volume) ReadOnly() bool { return v.txn.ReadOnly() }

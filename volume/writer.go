@@ -104,7 +104,9 @@ func (l *layers) makeRoom(ctx context.Context) {
 
 func (l *layers) finishWriting() error {
 	ctx := context.Background()
-	l.files.ReclaimAllOrphans(ctx)
+	if !l.files.Mount().Outlives() {
+		l.files.ReclaimAllOrphans(ctx)
+	}
 	l.files.ReleaseAllocations()
 	return l.cleaner.Finish(ctx)
 }

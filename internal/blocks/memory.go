@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/sys/hostmem"
 )
 
@@ -25,6 +26,8 @@ type Memory struct {
 	Budget, BatchBytes int
 	// WriteBuffers holds dirty blocks. Slabs has room for the output of BatchesInFlight batches.
 	WriteBuffers, Slabs []byte
+	// Kept is nil unless Keep has been called.
+	Kept *kept.Memory
 
 	cache, scratch []byte
 	mapping        []byte // all of the above

@@ -28,15 +28,26 @@ const (
 	receipts Name = "receipts"
 )
 
-// These are the files that describe the FUSE connection.
+// These are the files in which package fs describes the FUSE connection.
 const (
-	Connection Name = "connection"
-	Handles    Name = "handles"
-	Lookups    Name = "lookups"
+	Connection    Name = "connection"
+	Handles       Name = "handles"
+	OpenInodes    Name = "open-inodes"
+	Invalidations Name = "invalidations"
+	// Requests and ShortRequests have the unanswered requests, if the kernel cannot send them again.
+	Requests      Name = "requests"
+	ShortRequests Name = "short-requests"
+)
+
+// These are the files in which package vfs keeps what lasts until the unmount, but is not in the store.
+const (
+	Mount       Name = "mount"
+	Losses      Name = "losses"
+	Allocations Name = "allocations"
 )
 
 // Names lists all the files.
-var Names = []Name{Redo, Buffers, receipts, Connection, Handles, Lookups}
+var Names = []Name{Redo, Buffers, receipts, Connection, Handles, OpenInodes, Invalidations, Requests, ShortRequests, Mount, Losses, Allocations}
 
 // Memory is one mount's kept memory. A nil *Memory stands for a mount that keeps nothing.
 type Memory struct {

@@ -2,16 +2,19 @@ package vfs
 
 import (
 	"context"
+	"errors"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/txn"
 )
 
 // fallocate claims disk space for the holes of a range, and keeps that claim until they are written, the range is erased
-// or the volume is closed. A write into the range may use the claim where any other write would be refused.
+// or the volume is unmounted. A write into the range may use the claim where any other write would be refused.
 
 const (
 	// Space is preallocated and released a page at a time.
@@ -24,6 +27,7 @@ const (
 // allocations records the pages that fallocate has preallocated.
 type allocations struct {
 	pages atomic.Int64 // the total, which spares most writes the mutex
+	kept  *kept.Table[allocatedRange]
 
 	mu    sync.Mutex // guards files and its values
 	files map[Ino]*allocation
@@ -33,6 +37,59 @@ type allocation struct {
 	words map[int64]uint64 // a bitmap of the preallocated pages
 	pages int64
 	end   int64 // the highest offset that a range has reached
+	// ranges cover the preallocated pages, and perhaps more.
+	ranges []*kept.Slot[allocatedRange]
+}
+
+// allocatedRange is a record in kept memory. The next process preallocates the holes that the range has then.
+type allocatedRange struct {
+	ino         Ino
+	offset, end int64
+}
+
+// keep adds a range to a file's records. The caller holds all.mu.
+func (all *allocations) keep(a *allocation, added allocatedRange) {
+	const maxRanges = 1024
+	if count := len(a.ranges); count > 0 {
+		if last := &a.ranges[count-1].Record; count == maxRanges || added.offset <= last.end && last.offset <= added.end {
+			last.offset, last.end = min(last.offset, added.offset), max(last.end, added.end)
+			return
+		}
+	}
+	a.ranges = append(a.ranges, all.kept.Add(added))
+}
+
+// restoreAllocations claims the space of an earlier process's preallocations again.
+func (fs *FS) restoreAllocations() {
+	for _, slot := range slices.Collect(fs.allocations.kept.All()) {
+		if err := fs.restoreAllocation(slot.Record); !errors.Is(err, errno.Stale) {
+			fs.txn.Report("preallocating the space of an earlier fallocate", err)
+		}
+		fs.allocations.kept.Remove(slot)
+	}
+	if fs.allocations.pages.Load() > 0 {
+		fs.txn.Claims.FitReserve()
+	}
+}
+
+func (fs *FS) restoreAllocation(r allocatedRange) error {
+	n, err := fs.nodes.pin(r.ino)
+	if err != nil {
+		return err
+	}
+	defer fs.nodes.unpin(n)
+	if r.offset >= r.end || n.isDeleted() {
+		return nil
+	}
+	holes, err := fs.holesOf(n, r.offset, r.end)
+	if err != nil {
+		return err
+	}
+	claimed, err := fs.claimPages(context.Background(), r.ino, holes)
+	marked := fs.allocations.mark(r.ino, holes, r.end, claimed)
+	fs.countPreallocated(marked)
+	fs.releasePageClaims(claimed - marked)
+	return err
 }
 
 // pageRange is the pages from first up to but not including end.
@@ -176,7 +233,7 @@ func (c change) releaseAllocation(ino Ino, offset, end int64) (bytes int64) {
 	return released * pageSize
 }
 
-// ReleaseAllocations ends all preallocations, for a volume that is closing.
+// ReleaseAllocations ends all preallocations, for a volume that is closing. Their records stay in kept memory.
 func (fs *FS) ReleaseAllocations() {
 	fs.allocations.mu.Lock()
 	defer fs.allocations.mu.Unlock()
@@ -253,6 +310,7 @@ func (all *allocations) mark(ino Ino, holes []pageRange, end, maxPages int64) (a
 	}
 	a.pages += added
 	a.end = max(a.end, end)
+	all.keep(a, allocatedRange{ino, holes[0].first * pageSize, end})
 	return added
 }
 
@@ -290,6 +348,9 @@ func (all *allocations) release(ino Ino, offset, end int64) (released int64) {
 	pages := pageRange{offset / pageSize, end / pageSize}
 	if end >= a.end {
 		pages.end = blocksIn(a.end, pageSize)
+		for _, slot := range a.ranges {
+			slot.Record.end = min(slot.Record.end, offset)
+		}
 	}
 	unmark := func(word int64, mask uint64) {
 		released += int64(bits.OnesCount64(a.words[word] & mask))
@@ -308,6 +369,9 @@ func (all *allocations) release(ino Ino, offset, end int64) (released int64) {
 	}
 	a.pages -= released
 	if a.pages == 0 {
+		for _, slot := range a.ranges {
+			all.kept.Remove(slot)
+		}
 		delete(all.files, ino)
 	}
 	return released

@@ -31,7 +31,7 @@ func (fs *FS) Open(ino Ino) (*File, error) {
 		fs.nodes.unpin(n)
 		return nil, errno.Invalid
 	}
-	fs.nodes.addLookup(ino)
+	fs.nodes.addOpen(ino)
 	return &File{fs: fs, node: n}, nil
 }
 
@@ -42,7 +42,7 @@ func (f *File) Close(ctx context.Context) {
 		f.dropWriter()
 	}
 	f.fs.nodes.unpin(f.node)
-	f.fs.Forget(ctx, f.node.ino, 1)
+	f.fs.forgetOpen(ctx, f.node.ino)
 }
 
 // Attr returns the file's attributes.

@@ -57,6 +57,7 @@ type FS struct {
 	dirty       *dirtySet // the current epoch's; guarded by txn's gate
 	writeback   *writeback
 	reclaim     reclaimQueue
+	mount       Mount
 	losses      losses
 	allocations allocations
 	crowded     crowdedFiles
@@ -87,6 +88,9 @@ func New(m *txn.Manager, options Options) (*FS, error) {
 	fs.nodes.init(fs.loadNode, m.Blocks.Memory.Budget, m.Follows())
 	fs.lastIno.Store(uint64(state.LastIno))
 	fs.pending.fs, fs.pending.open = fs, map[Ino]bool{}
+	if err := fs.openKept(m.Blocks.Memory.Kept); err != nil {
+		return nil, err
+	}
 	if !m.ReadOnly() {
 		// The files are still usable, and fsck can repair the record.
 		m.Report("reading the pending work of delta=auto and dedup=auto", fs.pending.load())

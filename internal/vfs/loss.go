@@ -1,6 +1,7 @@
 package vfs
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/kept"
 )
 
 // The kernel accepts a write through a shared mapping without asking the volume, and passes the page on later. If the
@@ -22,7 +24,8 @@ import (
 
 // losses records the files that lack accepted writes.
 type losses struct {
-	bytes atomic.Int64 // all that was lost since the volume was opened
+	bytes atomic.Int64 // all that was lost since the volume was opened, and what it has inherited
+	kept  *kept.Table[lossRecord]
 
 	mu       sync.Mutex // guards all below
 	files    map[Ino]loss
@@ -36,6 +39,44 @@ type loss struct {
 	bytes  int64
 	// serial is different after each loss, also for a file whose earlier losses have been forgotten.
 	serial int64
+	slot   *kept.Slot[lossRecord]
+}
+
+// lossRecord is a loss in kept memory. It has the first cause, and texts are cut short.
+type lossRecord struct {
+	ino           Ino
+	offset, bytes int64
+	// refusal is the cause if that is an errno.Errno, and otherwise zero.
+	refusal     uint64
+	path, cause [256]byte
+}
+
+// keep brings a file's record up to date. The caller holds l.mu.
+func (l *losses) keep(ino Ino, file *loss) {
+	if file.slot != nil {
+		file.slot.Record.offset, file.slot.Record.bytes = file.offset, file.bytes
+		return
+	}
+	refusal, _ := errors.AsType[errno.Errno](file.cause)
+	record := lossRecord{ino: ino, offset: file.offset, bytes: file.bytes, refusal: uint64(refusal)}
+	copy(record.path[:], file.path)
+	copy(record.cause[:], file.cause.Error())
+	file.slot = l.kept.Add(record)
+}
+
+// restore takes over the losses of an earlier process. Each open File reports its file's loss once more.
+func (l *losses) restore() {
+	text := func(padded []byte) string { return string(bytes.TrimRight(padded, "\x00")) }
+	l.files = map[Ino]loss{}
+	for slot := range l.kept.All() {
+		r := &slot.Record
+		file := loss{path: text(r.path[:]), cause: errno.Errno(r.refusal), offset: r.offset, bytes: r.bytes, slot: slot}
+		if r.refusal == 0 {
+			file.cause = errors.New(text(r.cause[:]))
+		}
+		file.serial = l.bytes.Add(r.bytes)
+		l.files[r.ino] = file
+	}
 }
 
 // WriteBack is like WriteAt, for data that a program has already been told is written. A failure is recorded as a loss,
@@ -61,6 +102,8 @@ func (fs *FS) recordLoss(ino Ino, offset, length int64, cause error) {
 		// Finding the path is slow, so it is done once, and without the mutex.
 		file = loss{path: fs.pathOf(ino), offset: offset}
 	}
+	// The loss may be forgotten before the mutex is taken again.
+	file.slot = nil
 
 	l.mu.Lock()
 	if current, found := l.files[ino]; found {
@@ -73,6 +116,7 @@ func (fs *FS) recordLoss(ino Ino, offset, length int64, cause error) {
 	if l.files == nil {
 		l.files = map[Ino]loss{}
 	}
+	l.keep(ino, &file)
 	l.files[ino] = file
 	shouldLog := !known || time.Since(l.loggedAt) > 10*time.Second
 	if shouldLog {
@@ -93,7 +137,8 @@ func (l *losses) truncated(ino Ino, size int64) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if size <= l.files[ino].offset {
+	if file, found := l.files[ino]; found && size <= file.offset {
+		l.kept.Remove(file.slot)
 		delete(l.files, ino)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpufs/gpufs/index"
@@ -19,6 +20,8 @@ type nodeTable struct {
 	load     func(Ino) (*node, error)
 	perShard int
 	shards   [nodeShards]nodeShard
+	// The inodes up to lastInherited are older than this process (mount.go). Their counts include only their open Files.
+	lastInherited atomic.Uint64
 
 	// On a follower, loading is held shared to pin a node, and exclusively to apply a commit. No node is then loaded from
 	// an index that has only half of a commit.
@@ -131,18 +134,29 @@ func (s *nodeShard) evictSome() {
 	}
 }
 
+func (t *nodeTable) isInherited(ino Ino) bool {
+	return uint64(ino) <= t.lastInherited.Load() && !ino.InSnapshot()
+}
+
 func (t *nodeTable) addLookup(ino Ino) {
+	if !t.isInherited(ino) {
+		t.addOpen(ino)
+	}
+}
+
+// addOpen raises the count of any inode.
+func (t *nodeTable) addOpen(ino Ino) {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
 	s.lookups.add(ino)
 }
 
 // forget lowers a lookup count, and reports whether the caller must now reclaim the inode. For any one inode, either
-// forget or markOrphan says so, and only once.
+// forget or markOrphan says so, and only once. Neither does for an inherited inode.
 func (t *nodeTable) forget(ino Ino, count uint64) (reclaim bool) {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
-	if !s.lookups.remove(ino, count) {
+	if !s.lookups.remove(ino, count) || t.isInherited(ino) {
 		return false
 	}
 	reclaim = s.orphans[ino]
@@ -155,7 +169,7 @@ func (t *nodeTable) forget(ino Ino, count uint64) (reclaim bool) {
 func (t *nodeTable) markOrphan(ino Ino) (reclaim bool) {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
-	if !s.lookups.has(ino) {
+	if !s.lookups.has(ino) && !t.isInherited(ino) {
 		return true
 	}
 	s.orphans[ino] = true
@@ -167,6 +181,29 @@ func (t *nodeTable) unmarkOrphan(ino Ino) {
 	s := t.lock(ino)
 	defer s.mu.Unlock()
 	delete(s.orphans, ino)
+}
+
+// isUnusedOrphan reports whether an inherited inode has neither a name nor an open File.
+func (t *nodeTable) isUnusedOrphan(ino Ino) bool {
+	s := t.lock(ino)
+	defer s.mu.Unlock()
+	return s.orphans[ino] && !s.lookups.has(ino)
+}
+
+// takeUnusedOrphan is like isUnusedOrphan. It reports true only once, and the caller must then reclaim the inode.
+func (t *nodeTable) takeUnusedOrphan(ino Ino) bool {
+	s := t.lock(ino)
+	defer s.mu.Unlock()
+	if !s.orphans[ino] || s.lookups.has(ino) {
+		return false
+	}
+	delete(s.orphans, ino)
+	return true
+}
+
+func (t *nodeTable) inheritedOrphans() (orphans []Ino) {
+	t.eachShard(func(s *nodeShard) { orphans = slices.AppendSeq(orphans, maps.Keys(s.orphans)) })
+	return slices.DeleteFunc(orphans, func(ino Ino) bool { return !t.isInherited(ino) })
 }
 
 // takeOrphans returns all orphans, which the caller must reclaim.

@@ -24,16 +24,32 @@ type reclaimQueue struct {
 
 // Forget gives back lookups of an inode.
 func (fs *FS) Forget(ctx context.Context, ino Ino, count uint64) {
-	if fs.nodes.forget(ino, count) {
+	if fs.nodes.isInherited(ino) {
+		fs.mount.reclaimIfDropped(ctx, ino)
+	} else if fs.nodes.forget(ino, count) {
 		fs.reportReclaim(fs.reclaimInode(ctx, ino))
 	}
 }
 
+// forgetOpen gives back the count of a File.
+func (fs *FS) forgetOpen(ctx context.Context, ino Ino) {
+	if fs.nodes.isInherited(ino) {
+		fs.nodes.forget(ino, 1)
+	}
+	fs.Forget(ctx, ino, 1)
+}
+
 func (fs *FS) reportReclaim(err error) { fs.txn.Report("removing a deleted file", err) }
 
-// ReclaimIndexedOrphans reclaims the orphans that an earlier mount has left.
+// ReclaimIndexedOrphans reclaims the orphans that an earlier mount has left. If that mount goes on, it only notes them.
 func (fs *FS) ReclaimIndexedOrphans(ctx context.Context) error {
-	return fs.txn.Index.Orphans(func(ino index.Ino) error { return fs.reclaimInode(ctx, Ino(ino)) })
+	return fs.txn.Index.Orphans(func(number index.Ino) error {
+		ino := Ino(number)
+		if !fs.nodes.markOrphan(ino) {
+			return nil
+		}
+		return fs.reclaimInode(ctx, ino)
+	})
 }
 
 // ReclaimAllOrphans reclaims every file without a name, even if it still has lookups. No file may be in use any more.
@@ -91,6 +107,7 @@ func (c change) deleteNode(n *node) error {
 // ReclaimDeleted frees the large files that have been deleted, and returns when the queue is empty. If the context ends
 // first, the next call goes on from there.
 func (fs *FS) ReclaimDeleted(ctx context.Context) error {
+	fs.mount.askIfDue(ctx)
 	q := &fs.reclaim
 	if err := q.running.Lock(ctx); err != nil {
 		return err

@@ -1,0 +1,206 @@
+package fs
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/transfer"
+	"github.com/gpufs/gpufs/volume"
+)
+
+// A daemon can take over a mount from another one, which has drained it (drain.go) or crashed (resend.go). All that it must know is
+// in kept memory: the connection, the open files (handles.go) and the notifications that are owed (notify.go).
+//
+// The two daemons may be different releases. So a change to any of those records needs a new recordVersion, and code that reads
+// the old one.
+const recordVersion = 1
+
+// connectionRecord has what cannot change until the unmount, and the state of the hand-over.
+type connectionRecord struct {
+	// offered and flags are the capabilities in the kernel's INIT and in the reply.
+	offered, flags    uint64
+	major, minor      uint32
+	maxWrite          uint32
+	openless, follows bool
+	_                 [2]byte
+	// secret makes the keys of direct transfers.
+	secret transfer.Secret
+
+	// lastHandle is stored before the handle of that number.
+	lastHandle uint64
+	// drained is 1 while no daemon has read a request that it has not answered.
+	drained uint64
+}
+
+// keptTables is this package's part of the kept memory.
+type keptTables struct {
+	connection    *kept.Table[connectionRecord]
+	handles       *kept.Table[handleRecord]
+	inodes        *kept.Table[inodeRecord]
+	invalidations *kept.Table[fuse.NotifyInvalInodeOut]
+}
+
+func openTables(memory *kept.Memory) (t keptTables, err error) {
+	var errs [4]error
+	t.connection, errs[0] = kept.OpenTable[connectionRecord](memory, kept.Connection, recordVersion)
+	t.handles, errs[1] = kept.OpenTable[handleRecord](memory, kept.Handles, recordVersion)
+	t.inodes, errs[2] = kept.OpenTable[inodeRecord](memory, kept.OpenInodes, recordVersion)
+	t.invalidations, errs[3] = kept.OpenTable[fuse.NotifyInvalInodeOut](memory, kept.Invalidations, recordVersion)
+	return t, errors.Join(errs[:]...)
+}
+
+// start replaces the records of any earlier mount with that of a new one.
+func (t keptTables) start(c *connection, isOpenless, follows bool) *connectionRecord {
+	t.connection.RemoveAll()
+	t.handles.RemoveAll()
+	t.inodes.RemoveAll()
+	t.invalidations.RemoveAll()
+	record := connectionRecord{
+		offered: c.init.Flags64(), flags: c.loop.negotiated().Flags64(), major: c.init.Major, minor: c.init.Minor,
+		maxWrite: uint32(c.loop.options.MaxWrite), openless: isOpenless, follows: follows,
+	}
+	_, _ = rand.Read(record.secret[:]) // it never fails
+	return &t.connection.Add(record).Record
+}
+
+// Devices returns the mount's descriptors of /dev/fuse, which still belong to the server. A process that holds all of them keeps the
+// mount alive when this one ends, and can pass them to Adopt in the same order.
+func (s *Server) Devices() []*os.File { return slices.Clone(s.connection.devices) }
+
+// Openless reports whether the kernel opens files without asking. Such a mount cannot become writable.
+func (s *Server) Openless() bool { return s.fs.record.openless }
+
+// Adopt serves a mount that another process has served with the same kept memory, until it drained the mount or died. It takes over
+// the files, which are that server's Devices. The mount keeps its source, AllowOther and the size of its requests, whatever the
+// options say.
+func Adopt(v *volume.Volume, files []*os.File, options Options) (*Server, error) {
+	return adopt(v, files, options, featuresOf)
+}
+
+func adopt(v *volume.Volume, files []*os.File, options Options, features func(*fuse.InitIn) kernelFeatures) (_ *Server, err error) {
+	c := new(connection)
+	defer func() {
+		if err != nil {
+			c.devices.close()
+			err = fmt.Errorf("cannot take over the mount: %w", err)
+		}
+	}()
+	c.devices, err = takeDevices(files)
+	if err != nil {
+		return nil, err
+	}
+	tables, err := openTables(options.Kept)
+	if err != nil {
+		return nil, err
+	}
+	records := slices.Collect(tables.connection.All())
+	if len(records) != 1 {
+		return nil, errors.New("the kept memory describes no mount; unmount, and mount again")
+	}
+	record := &records[0].Record
+	if v.ChangesElsewhere(volume.Root) && !record.follows {
+		return nil, errors.New("the kernel has cached what another machine could now change; unmount, and mount again")
+	}
+
+	c.init = fuse.InitIn{
+		InHeader: fuse.InHeader{Opcode: opInit}, Major: record.major, Minor: record.minor,
+		Flags: uint32(record.offered), Flags2: uint32(record.offered >> 32),
+	}
+	fuseOptions := options.fuseOptions(v.Follows())
+	fuseOptions.MaxWrite, fuseOptions.IDMappedMount = int(record.maxWrite), true
+	fuseOptions.ExtraCapabilities, fuseOptions.DisabledCapabilities = record.flags, ^record.flags
+	f, handler := newFilesystem(v, options, record.openless)
+	if err := c.makeLoop(handler, fuseOptions); err != nil {
+		return nil, err
+	}
+	s, found, err := f.attach(c, tables, record, features)
+	if err != nil {
+		c.loop.close()
+		return nil, err
+	}
+
+	hasCrashed := record.drained == 0
+	record.drained = 0
+	f.reopenHandles(hasCrashed)
+	f.server.unsent = slices.Collect(tables.invalidations.All())
+	f.server.resume()
+	f.dropPagesOfOpenFiles(record.follows)
+	record.follows = v.ChangesElsewhere(volume.Root)
+	f.recoverRequests(c.loop, found)
+	s.serve()
+	go f.catchUp()
+	return s, nil
+}
+
+// reopenHandles opens the files of an earlier daemon's handles. A handle fails for good if its file has gone, or if changes were lost
+// that its program may have made or seen.
+func (f *filesystem) reopenHandles(hasCrashed bool) {
+	hasLostChanges := f.volume.Failure() != nil
+	failed := f.handles.restore(func(h *handle) (file *volume.File) {
+		if hasCrashed && h.inode.has(hadRefusedPages) {
+			// The program that was being told may not have got the reply.
+			h.inode.set(unreportedRefusal)
+		}
+		if hasLostChanges && h.inode.has(mayHaveChanged) {
+			return nil
+		}
+		file, err := f.volume.OpenFile(h.ino)
+		if err != nil {
+			return nil
+		}
+		if file.Attr().Birth.UnixNano() != h.inode.record.birth {
+			file.Close()
+			return nil
+		}
+		if h.writable && !f.volume.ReadOnly() {
+			// This changes nothing, but the volume then counts the file as being written.
+			_ = file.WriteAt(nil, 0)
+		}
+		return file
+	})
+	if failed > 0 {
+		f.log.Warn("some open files have lost changes or are gone, and their descriptors now fail; restart the programs that use them",
+			"descriptors", failed)
+	}
+}
+
+// dropPagesOfOpenFiles starts to drop those pages that may be wrong. A follower has missed the commits that came between two daemons.
+func (f *filesystem) dropPagesOfOpenFiles(hasFollowed bool) {
+	for _, ino := range f.handles.inodesWhere(func(i *openInode) bool { return hasFollowed || i.failed > 0 || i.has(hadRefusedPages) }) {
+		go f.server.prepare(uint64(ino), 0, 0)()
+	}
+}
+
+// catchUp does the part of an adoption that may wait for requests.
+func (f *filesystem) catchUp() {
+	if f.volume.Failure() != nil {
+		f.dropAllCaches()
+	}
+	// The last daemon may have died between the commit of a snapshot and its notification.
+	f.server.InodeNotify(uint64(volume.SnapshotsDirectory), 0, 0)
+	for name, root := range f.mounted.Snapshots() {
+		if !f.server.kernelHas(volume.Ino(root)) {
+			f.server.dropName(volume.SnapshotsDirectory, name)
+		}
+	}
+}
+
+// dropAllCaches makes the kernel forget all that it may know of lost changes.
+func (f *filesystem) dropAllCaches() {
+	// Since Linux 6.16, one notification drops all names. Before that, each name in the root directory drops those below it.
+	if f.server.send(fuse.NOTIFY_INC_EPOCH, nil) != nil {
+		for _, name := range f.mounted.RootNames() {
+			f.server.dropName(volume.Root, name)
+		}
+	}
+	// Nothing lists the kernel's inodes. The newest come first, since they are the likeliest to have changed.
+	for ino := f.mounted.LastInherited(); ino > 0 && !f.server.isStopped(); ino-- {
+		f.server.InodeNotify(ino, 0, 0)
+	}
+}
