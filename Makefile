@@ -56,6 +56,7 @@ install: $(BINARY) bin/share/made-by
 		echo .so man8/mount.gpufs.8 | install -m644 /dev/stdin "$(SHARE)/man/man8/$$helper.8" || exit; done
 	install -Dm644 -t "$(SHARE)/doc/gpufs" README.md
 	install -Dm644 -t "$(SHARE)/doc/gpufs/docs" docs/*
+	install -Dm644 -t "$(SHARE)/gpufs" packaging/monitoring/alerts.yml packaging/monitoring/dashboard.json
 	install -Dm644 bin/share/bash "$(SHARE)/bash-completion/completions/gpufs"
 	install -Dm644 bin/share/zsh "$(SHARE)/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site-functions)/_gpufs"
 	install -Dm644 bin/share/fish "$(SHARE)/fish/vendor_completions.d/gpufs.fish"
@@ -63,7 +64,7 @@ install: $(BINARY) bin/share/made-by
 uninstall:
 	rm -f "$(DESTDIR)$(PREFIX)/bin/gpufs" "$(DESTDIR)$(PREFIX)/lib/systemd/system/gpufs@.service"
 	for helper in $(HELPERS); do rm -f "$(DESTDIR)$(HELPER_DIR)/$$helper" "$(SHARE)/man/man8/$$helper.8"; done
-	cd "$(SHARE)" && rm -rf man/man1/gpufs.1 man/man1/gpufs-*.1 doc/gpufs \
+	cd "$(SHARE)" && rm -rf man/man1/gpufs.1 man/man1/gpufs-*.1 doc/gpufs gpufs \
 		bash-completion/completions/gpufs zsh/*/_gpufs fish/vendor_completions.d/gpufs.fish
 
 # A version such as v1.2.0-0.20260101-abc becomes 1.2.0~0.20260101~abc, which dpkg sorts as Go does.

@@ -1,10 +1,14 @@
 package blockstore
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
+	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -14,10 +18,12 @@ import (
 // reserve that can be freed for it. So a store that is already above its maximum can still delete files, and shrink.
 type Capped struct {
 	Disk
-	limit  int64
+	limit  atomic.Int64
 	others func() int64
 
-	mu          sync.Mutex // guards the fields below
+	mu sync.Mutex // guards the fields below, and is not held while the disk works
+	// unlisted has the kinds whose existing files are not in sizes yet.
+	unlisted    map[Kind]bool
 	sizes       map[Name]int64
 	files, held int64 // the total of sizes, and what Reserve holds
 	spares      int64 // the share of files that spare files take
@@ -25,28 +31,70 @@ type Capped struct {
 
 var errMaxSize = fmt.Errorf("the store has reached its max_size: %w", syscall.ENOSPC)
 
-// Cap limits a disk to a size. reserved is what Disk.Reserve holds now. others returns the size of the store's other
-// files, such as the index.
+// Cap limits a disk to a size, where zero means no limit for now. reserved is what Disk.Reserve holds now. others returns the
+// size of the store's other files, such as the index.
 func Cap(disk Disk, limit, reserved int64, others func() int64) (*Capped, error) {
-	c := &Capped{Disk: disk, limit: limit, others: others, held: reserved, sizes: map[Name]int64{}}
-	kinds := Kinds[:]
-	if !disk.WriteOnce() {
-		kinds = append(slices.Clone(kinds), spareSegment, spareLog)
+	c := &Capped{Disk: disk, others: others, held: reserved, sizes: map[Name]int64{}, unlisted: map[Kind]bool{}}
+	for _, kind := range Kinds {
+		c.unlisted[kind] = true
 	}
-	for _, kind := range kinds {
-		sizes, err := disk.List(kind, 0)
-		if err != nil {
-			return nil, err
-		}
-		for number, size := range sizes {
-			c.resize(Name{kind, number}, size)
-		}
+	if !disk.WriteOnce() {
+		c.unlisted[spareSegment], c.unlisted[spareLog] = true, true
+	}
+	if err := c.SetLimit(limit); err != nil {
+		return nil, err
 	}
 	return c, nil
 }
 
-// Limit returns the maximum size.
-func (c *Capped) Limit() int64 { return c.limit }
+// Limit returns the maximum size, or zero.
+func (c *Capped) Limit() int64 { return c.limit.Load() }
+
+// SetLimit changes the maximum size. The disk may be in use.
+func (c *Capped) SetLimit(limit int64) error {
+	c.mu.Lock()
+	unlisted := slices.Sorted(maps.Keys(c.unlisted))
+	c.mu.Unlock()
+	if limit == 0 {
+		// Opening a volume lists all kinds, so a disk without a limit costs no listing of its own.
+		unlisted = nil
+	}
+	for _, kind := range unlisted {
+		if _, err := c.List(kind, 0); err != nil {
+			return err
+		}
+	}
+	c.limit.Store(limit)
+	return nil
+}
+
+// List implements Disk. Only the first whole listing of a kind is counted: a later one would race with changes, and in a
+// bucket it would include removed objects.
+func (c *Capped) List(kind Kind, after uint64) (map[uint64]int64, error) {
+	sizes, err := c.Disk.List(kind, after)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && after == 0 && c.unlisted[kind] {
+		delete(c.unlisted, kind)
+		for number, size := range sizes {
+			c.resize(Name{kind, number}, size)
+		}
+	}
+	return sizes, err
+}
+
+// sizeOf returns a function that gives a disk's size without a system call, and that follows the changes of a limit.
+func sizeOf(disk Disk) (size func() int64, err error) {
+	capped, isCapped := disk.(*Capped)
+	if isCapped {
+		disk = capped.Disk
+	}
+	total, _, err := disk.Space()
+	if !isCapped {
+		return func() int64 { return total }, err
+	}
+	return func() int64 { return min(total, cmp.Or(capped.Limit(), total)) }, err
+}
 
 func (c *Capped) resize(name Name, size int64) {
 	growth := roundUpToBlocks(size) - c.sizes[name]
@@ -60,13 +108,20 @@ func (c *Capped) resize(name Name, size int64) {
 	}
 }
 
-func (c *Capped) free() int64 { return c.limit - c.files - c.held - c.others() }
+func (c *Capped) free() int64 {
+	limit := c.Limit()
+	if limit == 0 {
+		return math.MaxInt64
+	}
+	return limit - c.files - c.held - c.others()
+}
 
 // Room returns by how many bytes the store's other files may grow now, and false if there is no limit.
 func (c *Capped) Room() (bytes int64, limited bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return max(c.free(), 0), c.held+c.spares > 0
+	free := c.free()
+	return max(free, 0), free != math.MaxInt64 && c.held+c.spares > 0
 }
 
 // Space implements Disk. The free space is negative if the store is above its maximum size.
@@ -74,18 +129,26 @@ func (c *Capped) Space() (total, free int64, err error) {
 	total, free, err = c.Disk.Space()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return min(total, c.limit), min(free, c.free()), err
+	return min(total, cmp.Or(c.Limit(), total)), min(free, c.free()), err
 }
 
 // Reserve implements Disk.
 func (c *Capped) Reserve(bytes int64) (held int64, err error) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if bytes > c.held && bytes-c.held > c.free() {
-		return c.held, errMaxSize
+	held = c.held
+	if bytes > held && bytes-held > c.free() {
+		c.mu.Unlock()
+		return held, errMaxSize
 	}
-	c.held, err = c.Disk.Reserve(bytes)
-	return c.held, err
+	// Growth counts at once, so that no write takes the same room meanwhile.
+	c.held = max(held, bytes)
+	c.mu.Unlock()
+
+	held, err = c.Disk.Reserve(bytes)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.held = held
+	return held, err
 }
 
 func (c *Capped) forget(name Name) {
@@ -132,14 +195,21 @@ func (c *Capped) Allocate(name Name, size int64) error {
 		return errors.ErrUnsupported
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if growth := roundUpToBlocks(size) - c.sizes[name]; growth > 0 && growth > c.free() {
+	before := c.sizes[name]
+	if growth := roundUpToBlocks(size) - before; growth > 0 && growth > c.free() {
+		c.mu.Unlock()
 		return errMaxSize
 	}
+	c.resize(name, max(before, size))
+	c.mu.Unlock()
+
 	err := disk.Allocate(name, size)
-	if err == nil {
-		c.resize(name, size)
+	if err != nil {
+		size = before
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.resize(name, size)
 	return err
 }
 
@@ -149,9 +219,9 @@ func (c *Capped) Rename(from, to Name) error {
 	if !ok {
 		return errors.ErrUnsupported
 	}
+	err := disk.Rename(from, to)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	err := disk.Rename(from, to)
 	if err == nil {
 		c.resize(to, c.sizes[from])
 		c.resize(from, 0)

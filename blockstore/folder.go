@@ -153,24 +153,14 @@ func (f *Folder) MendSuperblock() error { return f.WriteFeatures(f.Superblock.Fe
 
 // WriteFeatures implements SuperblockWriter. It also sets f.Superblock.Features, so nothing may read that meanwhile.
 func (f *Folder) WriteFeatures(set features.Set) error {
-	const temporary = superblockFile + ".new"
 	superblock := f.Superblock
 	superblock.Features = set
-	file, err := storefile.Create(f.lock, temporary)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(superblock.Encode())
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
-		_ = storefile.Remove(f.lock, temporary) // the next attempt would replace it
-		return err
-	}
-	if err := renameAt(f.lock, temporary, f.lock, superblockFile); err != nil {
+	if err := f.ReplaceFile(superblockFile, superblock.Encode()); err != nil {
 		return err
 	}
 	f.Superblock.Features = set
 	f.superblockWhole.Store(true)
-	return f.lock.Sync()
+	return nil
 }
 
 // Close releases the store's lock.

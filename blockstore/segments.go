@@ -36,7 +36,7 @@ type Place struct {
 type Segments struct {
 	disk     Disk
 	space    *Space
-	diskSize int64
+	diskSize func() int64
 
 	borrowMu sync.Mutex // is held to append to the borrowed segment, and comes before mu
 	// removals counts removed segments, whose files may have been recycled and overwritten since.
@@ -81,7 +81,7 @@ func OpenSegments(disk Disk, space *Space, next uint64) (*Segments, error) {
 		s.bytes, s.next = s.bytes+size, max(s.next, number+1)
 		s.last = max(s.last, number)
 	}
-	s.diskSize, _, err = disk.Space()
+	s.diskSize, err = sizeOf(disk)
 	return s, err
 }
 
@@ -92,7 +92,7 @@ func (s *Segments) limit() int64 {
 	if s.disk.WriteOnce() {
 		usual = maxObjectSize
 	}
-	return segmentLimit(s.bytes, s.diskSize, usual)
+	return segmentLimit(s.bytes, s.diskSize(), usual)
 }
 
 func segmentLimit(bytes, diskSize, usual int64) int64 {

@@ -27,7 +27,7 @@ import (
 // A steady stream of claims costs no system call.
 type Space struct {
 	disk     Disk
-	diskSize int64
+	diskSize func() int64
 
 	mu     sync.Mutex // guards the fields below
 	spares *spares    // nil if the whole reserve is loose
@@ -66,7 +66,7 @@ const (
 func NewSpace(disk Disk, held int64) *Space {
 	s := &Space{disk: disk, loose: held, payloadBase: minPayloadBytes, recordBase: minLogBytes}
 	// The size only chooses how large spare segments are.
-	s.diskSize, _, _ = disk.Space()
+	s.diskSize, _ = sizeOf(disk)
 	if allocator, ok := disk.(Preallocator); ok && !disk.WriteOnce() {
 		s.spares = listSpares(allocator)
 		// Until the bases are set, all that is held counts as needed: recovery may write before it knows the volume's size.
@@ -126,7 +126,7 @@ func (s *Space) grow(payloads, records int64) bool {
 	s.growError = nil
 	p := s.needed(payloads, records)
 	if s.spares != nil {
-		err := s.spares.grow(p, s.diskSize)
+		err := s.spares.grow(p, s.diskSize())
 		if errors.Is(err, errors.ErrUnsupported) {
 			s.spares.trim(reserveSizes{})
 			s.spares, p = nil, reserveSizes{loose: p.total()}
@@ -211,7 +211,7 @@ func (s *Space) claimLeaving(bytes, left int64) bool {
 	case s.spares == nil:
 		s.resize(s.loose + lacking)
 	default:
-		_ = s.spares.grow(reserveSizes{segments: needed}, s.diskSize) // what it got is measured below
+		_ = s.spares.grow(reserveSizes{segments: needed}, s.diskSize()) // what it got is measured below
 	}
 	fits := s.payloadRoom() >= needed
 	if fits {

@@ -203,6 +203,7 @@ func TestInstalledUnitPagesAndCompletions(t *testing.T) {
 		done
 		for page in gpufs gpufs-import gpufs-snapshot-create mount.gpufs umount.fuse.gpufs; do man $page; done
 		mkdir /mnt/x; mount -t gpufs gpufs /mnt/x; umount /mnt/x
+		test -s /usr/share/gpufs/alerts.yml; test -s /usr/share/gpufs/dashboard.json
 		bash -n /usr/share/bash-completion/completions/gpufs; gpufs __complete mount -o ro,
 		make -C checkout uninstall PREFIX=/usr >&2; test -z "$(find .layers/usr -name '*gpufs*' ! -type c)"
 	`)

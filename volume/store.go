@@ -2,6 +2,7 @@ package volume
 
 import (
 	"cmp"
+	"errors"
 	"path/filepath"
 
 	"github.com/gpufs/gpufs/blockstore"
@@ -38,7 +39,8 @@ func StoreIn(f *blockstore.Folder) Store {
 	}
 }
 
-// Limit makes the store full at a size in bytes. others returns the size of the store's files that are not on the Disk.
+// Limit makes the store full at a size in bytes. Zero sets no limit, but lets Volume.SetLimit set one later. others returns
+// the size of the store's files that are not on the Disk.
 func (s *Store) Limit(bytes int64, others func() int64) error {
 	capped, err := blockstore.Cap(s.Disk, bytes, s.Reserved, others)
 	if err != nil {
@@ -47,6 +49,20 @@ func (s *Store) Limit(bytes int64, others func() int64) error {
 	s.unlimited = cmp.Or(s.unlimited, s.Disk)
 	s.Disk, s.capped, s.indexRoom = capped, capped, new(index.Room(capped.Room))
 	return nil
+}
+
+// SetLimit changes the size that Store.Limit has set, where zero means no limit. If the store is larger than that, it is full
+// until enough has been deleted.
+func (v *Volume) SetLimit(bytes int64) error {
+	capped := v.txn.Store.Cap
+	if capped == nil {
+		return errors.New("the volume's store has no limit to change; call Store.Limit before Open")
+	}
+	if err := capped.SetLimit(bytes); err != nil {
+		return err
+	}
+	// The reserve may have a surplus that the new limit does not allow, or may be able to grow at last.
+	return v.Settle()
 }
 
 func (s *Store) internal() *store.Store {

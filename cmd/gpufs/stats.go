@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/store"
@@ -18,27 +19,29 @@ import (
 
 // stats is the output of --json. Its keys are never removed or renamed.
 type stats struct {
-	Mountpoint string `json:"mountpoint"`
-	Store      string `json:"store"`
-	PID        int    `json:"pid"`
-	Log        string `json:"log"`
-	Metrics    string `json:"metrics"`
-	ReadOnly   bool   `json:"read_only"`
-	Failure    string `json:"failure"`
-	Loss       string `json:"loss"`
+	Mountpoint    string `json:"mountpoint"`
+	Store         string `json:"store"`
+	PID           int    `json:"pid"`
+	SupervisorPID int    `json:"supervisor_pid"`
+	Log           string `json:"log"`
+	Metrics       string `json:"metrics"`
+	ReadOnly      bool   `json:"read_only"`
+	Failure       string `json:"failure"`
+	Loss          string `json:"loss"`
 	// CommitTimedOut is set if the sizes are those of the last commit, because the store did not finish a new one in time.
 	CommitTimedOut bool `json:"commit_timed_out"`
 
-	Inodes       int64   `json:"inodes"`
-	Snapshots    int     `json:"snapshots"`
-	BlockSize    int     `json:"block_size"`
-	LogicalBytes int64   `json:"logical_bytes"`
-	StoredBytes  int64   `json:"stored_bytes"`
-	DiskBytes    int64   `json:"disk_bytes"`
-	ReserveBytes int64   `json:"reserve_bytes"`
-	FreeBytes    int64   `json:"free_bytes"`
-	HeldBytes    int64   `json:"held_bytes"`
-	Ratio        float64 `json:"ratio"`
+	Inodes       int64        `json:"inodes"`
+	Snapshots    int          `json:"snapshots"`
+	BlockSize    int          `json:"block_size"`
+	LogicalBytes int64        `json:"logical_bytes"`
+	StoredBytes  int64        `json:"stored_bytes"`
+	DiskBytes    int64        `json:"disk_bytes"`
+	ReserveBytes int64        `json:"reserve_bytes"`
+	FreeBytes    int64        `json:"free_bytes"`
+	HeldBytes    int64        `json:"held_bytes"`
+	Ratio        float64      `json:"ratio"`
+	MaxSize      maxSizeStats `json:"max_size"`
 	// These need a scan of the index, and are left out if none was made.
 	CompressionRatio *float64    `json:"compression_ratio,omitempty"`
 	SnapshotBytes    *int64      `json:"snapshot_bytes,omitempty"`
@@ -57,6 +60,16 @@ type stats struct {
 	Level  int        `json:"level"`
 	GPU    gpuStats   `json:"gpu"`
 	CPU    blockStats `json:"cpu"`
+
+	Restarts api.Restarts `json:"restarts"`
+	// Health is left out for a store that is not mounted, and for an older daemon.
+	Health *healthStats `json:"health,omitempty"`
+}
+
+type maxSizeStats struct {
+	Bytes       int64 `json:"bytes"`
+	StoredBytes int64 `json:"stored_bytes"`
+	OptionBytes int64 `json:"option_bytes"`
 }
 
 type deltaStats struct {
@@ -106,12 +119,14 @@ type gpuStats struct {
 func statsOf(s target.Stats) stats {
 	u, a, e, d := s.Usage, s.Activity, s.Engine, s.Engine.Device
 	out := stats{
-		Mountpoint: string(s.Mountpoint), Store: string(s.Store), PID: s.PID, Log: string(s.Log), Metrics: s.Metrics,
+		Mountpoint: string(s.Mountpoint), Store: string(s.Store), PID: s.PID, SupervisorPID: s.SupervisorPID,
+		Log: string(s.Log), Metrics: s.Metrics,
 		ReadOnly: s.ReadOnly || s.MountedReadOnly || s.Failure != "", Failure: string(s.Failure), Loss: string(s.Loss),
 		CommitTimedOut: s.CommitTimedOut,
 		Inodes:         u.Inodes, Snapshots: u.Snapshots, BlockSize: u.BlockSize, LogicalBytes: u.LogicalBytes, StoredBytes: u.StoredBytes,
 		DiskBytes: u.DiskBytes, ReserveBytes: u.ReserveBytes, FreeBytes: u.FreeBytes, HeldBytes: u.HeldBytes,
 		Ratio:        ratioOf(u.LogicalBytes, u.StoredBytes),
+		MaxSize:      maxSizeStats{s.MaxSize.InEffect(), s.MaxSize.Stored, s.MaxSize.Option},
 		WrittenBytes: a.BytesWritten, ReadBytes: a.BytesRead, LostBytes: a.BytesLost, Commits: a.Commits,
 		Buffer: bufferStats{a.BufferedBytes, a.BufferBytes}, Cleaner: cleanerStats{a.BytesMoved, a.BytesRemoved},
 		Pending: pendingStats{a.PendingFiles, string(a.PendingProblem)},
@@ -125,6 +140,7 @@ func statsOf(s target.Stats) stats {
 			DeviceBytes: d.DeviceBytes, KernelSeconds: d.KernelTime.Seconds(), Fallbacks: e.Fallbacks,
 		},
 	}
+	out.Health, out.Restarts = healthOf(s.Health), s.Restarts.WithAllCauses()
 	if e.OnGPU {
 		out.Engine = "gpu"
 	}
@@ -259,6 +275,12 @@ func (s stats) print() {
 	if s.Failure != "" {
 		printRow("READ-ONLY", s.Failure)
 	}
+	if outage := s.Health.outage(); outage != "" {
+		printRow("OUTAGE", outage)
+	}
+	if s.Health.isFull() {
+		printRow("FULL", "changes have been refused with ENOSPC; delete files or snapshots")
+	}
 	if s.Loss != "" {
 		printRow("DATA LOST", s.Loss)
 	} else if s.LostBytes > 0 {
@@ -290,6 +312,9 @@ func (s stats) print() {
 	} else {
 		printRow("on disk", fmt.Sprintf("%s, with a reserve of %s; %s free", human.Bytes(s.DiskBytes), human.Bytes(s.ReserveBytes), human.Bytes(s.FreeBytes)))
 	}
+	if s.MaxSize.Bytes > 0 {
+		printRow("max_size", describeMaxSize(api.MaxSize{Stored: s.MaxSize.StoredBytes, Option: s.MaxSize.OptionBytes}))
+	}
 	if s.HeldBytes > 0 {
 		printRow("held", human.Bytes(s.HeldBytes)+" of dead space, until a running copy no longer needs it")
 	}
@@ -299,6 +324,10 @@ func (s stats) print() {
 			pending += "; waiting: " + s.Pending.Problem
 		}
 		printRow("pending", pending)
+	}
+	printCounts("restarts", s.Restarts)
+	if s.Health != nil {
+		s.Health.print()
 	}
 	if s.PID != 0 {
 		s.printEngine()

@@ -95,6 +95,10 @@ func whyNotWatched(mountpoint string, err error) string {
 }
 
 func printChange(before, now stats, elapsed time.Duration) error {
+	if now.PID != before.PID {
+		// A new daemon counts from zero.
+		before = stats{}
+	}
 	rate := func(from, to int64) string { return human.Bytes(int64(float64(to-from) / elapsed.Seconds())) }
 	blocks := func(b blockStats) int64 { return b.BlocksCompressed + b.BlocksDecompressed }
 	onGPU, onCPU := blocks(now.GPU.blockStats)-blocks(before.GPU.blockStats), blocks(now.CPU)-blocks(before.CPU)
@@ -104,6 +108,12 @@ func printChange(before, now stats, elapsed time.Duration) error {
 	}
 	if now.Failure != "" {
 		mount += " (READ-ONLY)"
+	}
+	if now.Health.outage() != "" {
+		mount += " (OUTAGE)"
+	}
+	if now.Health.isFull() {
+		mount += " (FULL)"
 	}
 	if now.Loss != "" {
 		mount += " (DATA LOST)"

@@ -36,6 +36,9 @@ var (
 	DeleteSnapshot  = Command[SnapshotArgs, Outcome]{Name: "delete-snapshot", ChangesVolume: true}
 	RestoreSnapshot = Command[SnapshotArgs, Restored]{Name: "restore-snapshot", ChangesVolume: true}
 
+	// SetMaxSize stores a cap with the store, and applies it.
+	SetMaxSize = Command[MaxSizeArgs, None]{Name: "set-max-size", ChangesVolume: true}
+
 	ListFeatures   = Command[None, FeatureList]{Name: "list-features"}
 	EnableFeatures = Command[FeatureArgs, FeatureList]{Name: "enable-features", ChangesVolume: true}
 )

@@ -53,6 +53,9 @@ type Status struct {
 	Usage    Usage    `json:"usage"`
 	Activity Activity `json:"activity"`
 	Engine   Engine   `json:"engine"`
+	MaxSize  MaxSize  `json:"max_size"`
+	// Health is also nil for an older daemon.
+	Health *Health `json:"health,omitempty"`
 }
 
 // Usage holds the sizes of a volume as of its last commit.

@@ -35,6 +35,7 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.ListSnapshots, d.listSnapshots)
 	handleOnVolume(d, api.CreateSnapshot, d.createSnapshot)
 	handleOnVolume(d, api.DeleteSnapshot, d.deleteSnapshot)
+	handleOnVolume(d, api.SetMaxSize, d.setMaxSize)
 	handleOnVolume(d, api.ListFeatures, d.listFeatures)
 	handleOnVolume(d, api.EnableFeatures, d.enableFeatures)
 }
@@ -81,7 +82,7 @@ func handleOnVolume[Args, Result any](d *daemon, command api.Command[Args, Resul
 var typedNames = map[string]string{
 	api.Measure.Name: "stats", api.Check.Name: "fsck", api.Hold.Name: "copy",
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
-	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features",
+	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",
 }
 
 // describeClient names a running command for a user, as in "copy (pid 412)".

@@ -51,9 +51,10 @@ type daemon struct {
 	server *fs.Server
 	mount  mounttable.Mount
 
-	control  control.Server
-	restores chan *restoreRequest
-	contents contentsCache
+	control   control.Server
+	restores  chan *restoreRequest
+	contents  contentsCache
+	storedCap storedCap
 
 	// closed is closed once everything that can be stored is durable. closeErr and hasLoss are set before that.
 	closed   chan struct{}

@@ -172,7 +172,7 @@ func (d *daemon) openAndMount() error {
 // openVolume also finishes a restore that has begun, and reports its progress to restoreProgress, which may be nil.
 func (d *daemon) openVolume(restoreProgress volume.Progress) error {
 	options := &d.config.Options
-	described, err := storeopen.ForVolumeWithCap(d.store, int64(options.MaxSize))
+	described, err := d.cappedStore()
 	if err != nil {
 		return err
 	}

@@ -31,7 +31,9 @@ func (d *daemon) status() (api.Status, error) {
 
 	// The activity comes first: if it shows no pending files, the sizes then include all that was done to them.
 	status.Activity = toapi.Activity(d.volume.Activity())
+	status.Health = toapi.Health(d.volume.Health(), d.server.Requests(), d.store)
 	usage, err := d.volume.Usage()
+	status.MaxSize = d.maxSize()
 	status.Device = d.mount.Device
 	status.MountedReadOnly = d.isMountedReadOnly()
 	status.Failure = toapi.ErrorText(d.volume.Failure())

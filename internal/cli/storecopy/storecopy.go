@@ -179,7 +179,11 @@ func (c *Copy) copyVolume(ctx context.Context, source *volume.Volume, destinatio
 		return c.Progress(done, total)
 	}
 	options := volume.CopyOptions{Verify: c.Verify, Progress: progress, StillNeeds: stillNeeds}
-	report, err := volume.CopyWith(source, storeopen.ForVolume(destination.Opened), destination.Options, options)
+	capped, err := storeopen.ForWriter(destination.Opened)
+	if err != nil {
+		return volume.CopyReport{}, err
+	}
+	report, err := volume.CopyWith(source, capped, destination.Options, options)
 	if err != nil || destination.SuperblockIsWhole() {
 		return report, err
 	}

@@ -48,12 +48,23 @@ func (o Offline) WithVolume(use func(*volume.Volume) error) error {
 	warnings := storeopen.NewWarnings(func(message string) { human.Tell(os.Stderr, "warning: "+message) })
 	options := o.Options
 	options.Log = slog.New(warnings)
-	v, err := volume.Open(storeopen.ForVolume(o.Opened), options)
+	v, err := o.openVolume(options)
 	warnings.Stop()
 	if err != nil {
 		return fmt.Errorf("cannot open store %s: %w", o.Location, err)
 	}
 	return errors.Join(use(v), v.Close())
+}
+
+func (o Offline) openVolume(options volume.Options) (*volume.Volume, error) {
+	if options.ReadOnly {
+		return volume.Open(storeopen.ForVolume(o.Opened), options)
+	}
+	capped, err := storeopen.ForWriter(o.Opened)
+	if err != nil {
+		return nil, err
+	}
+	return volume.Open(capped, options)
 }
 
 // WithStore opens the target's store in this process for the duration of a call.

@@ -21,7 +21,7 @@ const (
 	scanTimeoutWhenStalled = time.Second
 )
 
-// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store and Usage.
+// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage and MaxSize.
 type Stats struct {
 	api.Status
 	// Contents is nil if the index could not be scanned in time.
@@ -35,14 +35,20 @@ func (t Target) Stats(ctx context.Context) (stats Stats, err error) {
 	if t.Daemon != nil {
 		return mountStats(ctx, t.Daemon)
 	}
-	err = t.WithVolume(false, func(v *volume.Volume) error {
-		usage, err := v.Usage()
-		stats.Status = api.Status{Store: api.Text(t.Store), Usage: toapi.Usage(usage)}
-		// If the index is damaged, the totals are still worth showing.
-		if contents, err := v.Contents(volume.Contents{}); err == nil {
-			stats.Contents = new(toapi.Contents(contents))
-		}
-		return err
+	err = t.WithStore(false, func(o Offline) error {
+		// If the cap or the index is damaged, the totals are still worth showing.
+		stats.MaxSize.Stored, _ = o.StoredMaxSize()
+		return o.WithVolume(func(v *volume.Volume) error {
+			usage, err := v.Usage()
+			stats.Store, stats.Usage = api.Text(t.Store), toapi.Usage(usage)
+			if stats.MaxSize.Stored > 0 {
+				stats.Usage.FreeBytes = min(usage.FreeBytes, max(stats.MaxSize.Stored-usage.DiskBytes, 0))
+			}
+			if contents, err := v.Contents(volume.Contents{}); err == nil {
+				stats.Contents = new(toapi.Contents(contents))
+			}
+			return err
+		})
 	})
 	return stats, err
 }

@@ -33,11 +33,8 @@ func Serve(listener net.Listener, labels map[string]string, status func() (api.S
 // collector gets one status for each scrape. That makes no commit, and never waits for the store.
 type collector func() (api.Status, error)
 
-func (c collector) Describe(out chan<- *prometheus.Desc) {
-	for _, m := range metricsOf(api.Status{}) {
-		out <- m.Desc()
-	}
-}
+// Describe sends nothing, because the series depend on the store and on the errors that have occurred.
+func (c collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	// A daemon that is finishing or restoring has no figures.
@@ -48,46 +45,45 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-func metricsOf(s api.Status) (all []prometheus.Metric) {
-	add := func(kind prometheus.ValueType, name, help string, value float64, labels prometheus.Labels) {
-		all = append(all, prometheus.MustNewConstMetric(prometheus.NewDesc("gpufs_"+name, help, nil, labels), kind, value))
-	}
-	gauge := func(name, help string, value int64) { add(prometheus.GaugeValue, name, help, float64(value), nil) }
-	flag := func(name, help string, set bool) { gauge(name, help, map[bool]int64{true: 1}[set]) }
-	counter := func(name, help string, value int64) { add(prometheus.CounterValue, name, help, float64(value), nil) }
+func metricsOf(s api.Status) (p page) {
 	byEngine := func(name, help string, onGPU, onCPU int64) {
-		add(prometheus.CounterValue, name, help, float64(onGPU), prometheus.Labels{"engine": "gpu"})
-		add(prometheus.CounterValue, name, help, float64(onCPU), prometheus.Labels{"engine": "cpu"})
+		p.byLabel(prometheus.CounterValue, name, help, "engine", map[string]int64{"gpu": onGPU, "cpu": onCPU})
 	}
 	u, a, e := s.Usage, s.Activity, s.Engine
 
-	flag("failed", "1 if the mount has turned read-only because its store cannot be written, or if a follower has stopped following.", s.Failure != "")
-	gauge("inodes", "Number of files and directories.", u.Inodes)
-	gauge("snapshots", "Number of snapshots.", int64(u.Snapshots))
-	gauge("logical_bytes", "Size of the files' data before compression, without holes.", u.LogicalBytes)
-	gauge("stored_bytes", "Size of the data of the files and the snapshots, after compression.", u.StoredBytes)
-	gauge("disk_bytes", "Total space that the store occupies.", u.DiskBytes)
-	gauge("free_bytes", "Space left on the backing disk, or under the cap.", u.FreeBytes)
-	gauge("held_bytes", "Dead space that cannot be freed yet because a running copy still needs its segments.", u.HeldBytes)
+	p.flag("failed", "1 if the mount has turned read-only because its store cannot be written, or if a follower has stopped following.", s.Failure != "")
+	p.gauge("inodes", "Number of files and directories.", u.Inodes)
+	p.gauge("snapshots", "Number of snapshots.", int64(u.Snapshots))
+	p.gauge("logical_bytes", "Size of the files' data before compression, without holes.", u.LogicalBytes)
+	p.gauge("stored_bytes", "Size of the data of the files and the snapshots, after compression.", u.StoredBytes)
+	p.gauge("disk_bytes", "Total space that the store occupies.", u.DiskBytes)
+	p.gauge("free_bytes", "Space left on the backing disk, or under the cap.", u.FreeBytes)
+	p.gauge("max_size_bytes", "Cap on the size of the store, or 0 if there is none.", s.MaxSize.InEffect())
+	p.gauge("held_bytes", "Dead space that cannot be freed yet because a running copy still needs its segments.", u.HeldBytes)
 
-	counter("written_bytes_total", "Bytes written to files.", a.BytesWritten)
-	counter("read_bytes_total", "Bytes read from files, not counting hits in the kernel's page cache.", a.BytesRead)
-	counter("lost_bytes_total", "Bytes written through shared mappings that could not be stored.", a.BytesLost)
-	counter("commits_total", "Number of commits.", a.Commits)
-	gauge("write_buffer_used_bytes", "Size of the written blocks that are waiting to be stored.", a.BufferedBytes)
-	gauge("write_buffer_size_bytes", "Capacity of the write buffer.", a.BufferBytes)
-	counter("cleaner_moved_bytes_total", "Live bytes that the cleaner has copied.", a.BytesMoved)
-	counter("cleaner_removed_bytes_total", "Bytes of the segments that the cleaner has removed.", a.BytesRemoved)
-	gauge("pending_files", "About how many files delta=auto and dedup=auto have yet to look at.", a.PendingFiles)
+	p.counter("written_bytes_total", "Bytes written to files.", a.BytesWritten)
+	p.counter("read_bytes_total", "Bytes read from files, not counting hits in the kernel's page cache.", a.BytesRead)
+	p.counter("lost_bytes_total", "Bytes written through shared mappings that could not be stored.", a.BytesLost)
+	p.counter("commits_total", "Number of commits.", a.Commits)
+	p.gauge("write_buffer_used_bytes", "Size of the written blocks that are waiting to be stored.", a.BufferedBytes)
+	p.gauge("write_buffer_size_bytes", "Capacity of the write buffer.", a.BufferBytes)
+	p.counter("cleaner_moved_bytes_total", "Live bytes that the cleaner has copied.", a.BytesMoved)
+	p.counter("cleaner_removed_bytes_total", "Bytes of the segments that the cleaner has removed.", a.BytesRemoved)
+	p.gauge("pending_files", "About how many files delta=auto and dedup=auto have yet to look at.", a.PendingFiles)
 
 	byEngine("blocks_compressed_total", "Blocks compressed.", e.GPU.Compressed, e.CPU.Compressed)
 	byEngine("blocks_decompressed_total", "Blocks decompressed.", e.GPU.Decompressed, e.CPU.Decompressed)
-	flag("gpu_in_use", "1 if the mount has a GPU that works.", e.OnGPU)
-	gauge("gpu_memory_bytes", "GPU memory in use, not counting the driver's context.", e.Device.DeviceBytes)
-	counter("gpu_batches_total", "Batches processed on the GPU.", e.Device.Batches)
-	counter("gpu_fallbacks_total", "Batches that failed on the GPU and were redone on the CPU.", e.Fallbacks)
-	counter("gpu_sent_bytes_total", "Bytes copied to the GPU.", e.Device.BytesToDevice)
-	counter("gpu_received_bytes_total", "Bytes copied from the GPU.", e.Device.BytesFromDevice)
-	add(prometheus.CounterValue, "gpu_kernel_seconds_total", "Time spent in GPU kernels, summed over batches.", e.Device.KernelTime.Seconds(), nil)
-	return all
+	p.flag("gpu_in_use", "1 if the mount has a GPU that works.", e.OnGPU)
+	p.gauge("gpu_memory_bytes", "GPU memory in use, not counting the driver's context.", e.Device.DeviceBytes)
+	p.counter("gpu_batches_total", "Batches processed on the GPU.", e.Device.Batches)
+	p.counter("gpu_fallbacks_total", "Batches that failed on the GPU and were redone on the CPU.", e.Fallbacks)
+	p.counter("gpu_sent_bytes_total", "Bytes copied to the GPU.", e.Device.BytesToDevice)
+	p.counter("gpu_received_bytes_total", "Bytes copied from the GPU.", e.Device.BytesFromDevice)
+	p.add(prometheus.CounterValue, "gpu_kernel_seconds_total", "Time spent in GPU kernels, summed over batches.", e.Device.KernelTime.Seconds(), nil)
+
+	p.addRestarts(s.Restarts)
+	if s.Health != nil {
+		p.addHealth(s.Health)
+	}
+	return p
 }

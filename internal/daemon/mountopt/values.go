@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/text/spelling"
 )
 
@@ -69,6 +70,13 @@ func parseSize(to *int, value string, minBytes int) error {
 	}
 	*to = int(size)
 	return nil
+}
+
+// ParseMaxSize parses a value of max_size= in lower case.
+func ParseMaxSize(value string) (int64, error) {
+	var bytes int
+	err := parseSize(&bytes, value, store.MinMaxSize)
+	return int64(bytes), err
 }
 
 // parseDuration takes a number without a unit as seconds.

@@ -98,18 +98,24 @@ func ForVolume(opened *store.Opened) volume.Store {
 	return described
 }
 
-// ForVolumeWithCap is ForVolume with a cap on the store's size. A cap of zero means none.
+// ForVolumeWithCap is ForVolume with a cap on the store's size. A cap of zero means none, until the volume is given one.
 func ForVolumeWithCap(opened *store.Opened, maxBytes int64) (volume.Store, error) {
 	described := ForVolume(opened)
-	if maxBytes == 0 {
-		return described, nil
-	}
 	otherBytes := func() int64 { return 0 }
 	if folder, ok := opened.Folder(); ok {
 		otherBytes = folder.OtherBytes
 	}
 	err := described.Limit(maxBytes, otherBytes)
 	return described, err
+}
+
+// ForWriter is ForVolume with the cap that is stored with the store.
+func ForWriter(opened *store.Opened) (volume.Store, error) {
+	maxBytes, err := opened.StoredMaxSize()
+	if err != nil {
+		return volume.Store{}, err
+	}
+	return ForVolumeWithCap(opened, maxBytes)
 }
 
 // Check runs a check of a volume, and adds what only the store can check. It first drops the local cache, so that the check

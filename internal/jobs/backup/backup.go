@@ -102,7 +102,7 @@ func Copy(ctx context.Context, source *txn.Manager, to *store.Store, targetOptio
 	err := c.copyWithRetries(ctx)
 	if blockstore.IsFull(err) || errors.Is(err, errno.NoSpace) {
 		err = errors.New("the target's disk is full, and the target is as it was; " +
-			"it needs room for the new blocks beside the old ones, so free space there, and run this again")
+			"it needs room for the new blocks beside the old ones, so free space there or raise its max_size, and run this again")
 	}
 	// The target is closed properly even if the copy was cancelled.
 	ctx = context.WithoutCancel(ctx)

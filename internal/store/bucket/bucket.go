@@ -239,16 +239,9 @@ func (b *Bucket) MendSuperblock() error { return b.WriteFeatures(b.Superblock.Fe
 
 // WriteFeatures implements blockstore.SuperblockWriter. It also sets b.Superblock.Features, so nothing may read that meanwhile.
 func (b *Bucket) WriteFeatures(set features.Set) error {
-	// A writer that has lost the store must not change its format under the next writer.
-	if err := b.lease.check(); err != nil {
-		return err
-	}
-	if err := b.lease.confirm(); err != nil {
-		return err
-	}
 	superblock := b.Superblock
 	superblock.Features = set
-	if _, err := b.put(superblockKey, bodyOf(superblock.Encode()), always); err != nil {
+	if err := b.WriteSetting(superblockKey, superblock.Encode()); err != nil {
 		return err
 	}
 	b.Superblock.Features = set

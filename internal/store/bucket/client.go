@@ -31,6 +31,7 @@ type client struct {
 	Location
 	s3          *s3.Client
 	credentials *credentials
+	monitor     *monitor
 	log         *slog.Logger
 	timeout     time.Duration
 	// token is a random word in the metadata of every object that this client writes. When a reply was lost, the client
@@ -50,7 +51,7 @@ type client struct {
 	// running is set while the store is open. During that time even a permanent error is retried, because credentials may be
 	// renewed.
 	running atomic.Bool
-	// downSince is when the current outage began, or nil if the latest attempt was answered.
+	// downSince is when attempts began to fail, or nil if the latest one was answered.
 	downSince atomic.Pointer[time.Time]
 	// silenceTimer is set by interruptWhenSilent, and every answer restarts it.
 	silenceTimer atomic.Pointer[time.Timer]
@@ -58,6 +59,7 @@ type client struct {
 
 func newClient(l Location, options Options) (*client, error) {
 	c := &client{Location: l, log: options.Log, timeout: options.Timeout, token: randomWord()}
+	c.monitor = newMonitor(c)
 	c.ctx, c.interrupt = context.WithCancel(context.Background())
 	settings, err := loadSettings(c.ctx, l.Profile)
 	if err != nil {
@@ -84,15 +86,17 @@ func newClient(l Location, options Options) (*client, error) {
 type answer struct{ error }
 
 // retry calls attempt until it succeeds, returns an answer, or has failed for too long. doing describes the request in errors.
-func (c *client) retry(doing string, attempt func() error) error {
-	return c.retryWithin(c.ctx, doing, attempt)
+func (c *client) retry(op operation, doing string, attempt func(*call) error) error {
+	return c.retryWithin(c.ctx, op, doing, attempt)
 }
 
 // retryWithin is retry for an attempt that uses a context derived from c.ctx.
-func (c *client) retryWithin(ctx context.Context, doing string, attempt func() error) error {
+func (c *client) retryWithin(ctx context.Context, op operation, doing string, attempt func(*call) error) error {
+	call := c.monitor.begin(op, doing)
+	defer c.monitor.end(call)
 	var failingSince time.Time
 	for backoff := 25 * time.Millisecond; ; backoff = min(2*backoff, maxBackoff, c.timeout/4) {
-		err := attempt()
+		err := c.monitor.attempt(call, attempt)
 		if a, answered := errors.AsType[answer](err); answered || err == nil {
 			c.recordAnswer()
 			return a.error
@@ -101,6 +105,7 @@ func (c *client) retryWithin(ctx context.Context, doing string, attempt func() e
 			return fmt.Errorf("%s was interrupted because the store is closing", doing)
 		}
 
+		c.monitor.noteFailure(call, c.explain(doing, err))
 		reply, running, first := errorReplyIn(err), c.running.Load(), failingSince.IsZero()
 		if first {
 			failingSince = time.Now()
@@ -121,12 +126,11 @@ func (c *client) retryWithin(ctx context.Context, doing string, attempt func() e
 			}
 			timeout = min(timeout, openingTimeout)
 		}
-		if c.downSince.CompareAndSwap(nil, &failingSince) && running {
-			c.log.Info("repeating a request", "error", c.explain(doing, err))
-		}
+		c.downSince.CompareAndSwap(nil, &failingSince)
 		// A request that begins late in an outage gets one retry, and not a whole timeout of its own.
 		down := c.downSince.Load()
 		if time.Since(failingSince) > timeout || !first && down != nil && time.Since(*down) > timeout {
+			c.monitor.giveUp(call)
 			return c.explain(fmt.Sprintf("%s, for %v,", doing, timeout), err)
 		}
 		sleep(ctx, backoff/2+rand.N(backoff))
@@ -135,6 +139,7 @@ func (c *client) retryWithin(ctx context.Context, doing string, attempt func() e
 
 func (c *client) recordAnswer() {
 	c.reached.Store(true)
+	c.monitor.noteAnswer()
 	c.downSince.Store(nil)
 	if timer := c.silenceTimer.Load(); timer != nil {
 		timer.Reset(c.maxSilence())

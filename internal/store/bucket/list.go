@@ -23,7 +23,7 @@ func (c *client) list(folder, after string, each func(key string, o object) bool
 	seen := map[string]bool{}
 	for idlePages := 0; idlePages < maxIdlePages; {
 		var page *s3.ListObjectsV2Output
-		err := c.retry("listing the objects", func() (err error) {
+		err := c.retry(opList, "listing the objects", func(*call) (err error) {
 			page, err = c.listPage(in)
 			if in.StartAfter != nil && errorReplyIn(err).lacksFeature() {
 				in.StartAfter = nil

@@ -119,6 +119,11 @@ func (b *Bucket) read(name blockstore.Name, pieces [][]byte, offset int64) (fill
 	}
 
 	var buffer, piece []byte
+	var hits int64
+	defer func() {
+		b.monitor.cacheHits.Add(hits)
+		b.monitor.cacheMisses.Add(int64(len(arriving)) - hits)
+	}()
 	for i := range arriving {
 		index := first + int64(i)
 		var data []byte
@@ -131,6 +136,8 @@ func (b *Bucket) read(name blockstore.Name, pieces [][]byte, offset int64) (fill
 				return filled, d.err
 			}
 			data, arriving[i] = d.data, nil
+		} else {
+			hits++
 		}
 		for data = data[max(offset-index*granule, 0):min(end-index*granule, granule)]; len(data) > 0; {
 			if len(piece) == 0 {

@@ -63,10 +63,10 @@ func (c *client) putRaw(key string, body *io.SectionReader, when condition) (o o
 	if _, err := io.Copy(sum, io.NewSectionReader(body, 0, body.Size())); err != nil {
 		return o, err
 	}
-	err = c.retry("writing "+key, func() error {
+	err = c.retry(opPut, "writing "+key, func(call *call) error {
 		in := &s3.PutObjectInput{
 			Bucket: &c.Bucket, Key: new(c.Prefix + key), Metadata: map[string]string{writerMetadata: c.token},
-			Body: io.NewSectionReader(body, 0, body.Size()), ContentLength: new(body.Size()),
+			Body: watchedBody{io.NewSectionReader(body, 0, body.Size()), call}, ContentLength: new(body.Size()),
 			ChecksumCRC32C: new(base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, sum.Sum32()))),
 		}
 		switch {
@@ -143,7 +143,7 @@ func (c *client) orMissing(key string, err error) error {
 }
 
 func (c *client) head(key string) (o object, err error) {
-	err = c.retry("looking for "+key, func() error {
+	err = c.retry(opHead, "looking for "+key, func(*call) error {
 		out, err := c.s3.HeadObject(c.ctx, &s3.HeadObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + key)})
 		if err == nil {
 			o = object{size: aws.ToInt64(out.ContentLength), etag: aws.ToString(out.ETag), writer: out.Metadata[writerMetadata]}
@@ -181,7 +181,7 @@ func (c *client) openObject(key string) (io.ReadCloser, object, error) {
 // get reads a whole object into memory. It is for the small objects that describe a store.
 func (c *client) get(key string) (data []byte, o object, err error) {
 	const maxSize = 256 << 20
-	err = c.retry("reading "+key, func() (err error) {
+	err = c.retry(opGet, "reading "+key, func(*call) (err error) {
 		var body io.ReadCloser
 		if body, o, err = c.openObject(key); err != nil {
 			return err
@@ -196,7 +196,7 @@ func (c *client) get(key string) (data []byte, o object, err error) {
 // cut off resumes after its last whole piece.
 func (c *client) getRange(ctx context.Context, key string, from, to, size int64, each func(piece []byte)) (err error) {
 	for from < to && err == nil {
-		err = c.retryWithin(ctx, "reading "+key, func() error {
+		err = c.retryWithin(ctx, opGet, "reading "+key, func(call *call) error {
 			wanted := fmt.Sprintf("%d-%d", from, to-1)
 			out, err := c.s3.GetObject(ctx, &s3.GetObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + key), Range: new("bytes=" + wanted)})
 			if err != nil {
@@ -216,6 +216,7 @@ func (c *client) getRange(ctx context.Context, key string, from, to, size int64,
 					return nil
 				}
 				each(piece)
+				call.progress()
 			}
 			return nil
 		})
@@ -224,7 +225,7 @@ func (c *client) getRange(ctx context.Context, key string, from, to, size int64,
 }
 
 func (c *client) delete(key string) error {
-	return c.retry("deleting "+key, func() error {
+	return c.retry(opDelete, "deleting "+key, func(*call) error {
 		_, err := c.s3.DeleteObject(c.ctx, &s3.DeleteObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + key)})
 		if errorReplyIn(err).code == codeNoSuchKey {
 			return nil
@@ -235,7 +236,7 @@ func (c *client) delete(key string) error {
 
 func (c *client) copy(from, to string) error {
 	source := strings.ReplaceAll((&url.URL{Path: c.Bucket + "/" + c.Prefix + from}).EscapedPath(), "+", "%2B")
-	return c.retry("copying "+from, func() error {
+	return c.retry(opCopy, "copying "+from, func(*call) error {
 		out, err := c.s3.CopyObject(c.ctx, &s3.CopyObjectInput{Bucket: &c.Bucket, Key: new(c.Prefix + to), CopySource: &source})
 		if err != nil {
 			return c.orMissing(from, err)
