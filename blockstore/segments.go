@@ -198,6 +198,25 @@ func (s *Segments) Pin(number uint64) bool {
 	return g != nil
 }
 
+// Adopt takes over payloads that an earlier process appended, and may not have synced. Each pins its segment, which must exist, as
+// after Append.
+func (s *Segments) Adopt(places []Place) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, place := range places {
+		g := s.all[place.Segment]
+		if g.file == nil && !s.disk.WriteOnce() {
+			file, err := s.disk.Open(Name{Segment, g.number})
+			if err != nil {
+				return err
+			}
+			g.file, s.unsynced[g], s.created = file, true, true
+		}
+		g.pins++
+	}
+	return nil
+}
+
 // Exists reports whether Read would look for a segment on the disk. It is false once Remove has begun.
 func (s *Segments) Exists(number uint64) bool {
 	s.mu.Lock()

@@ -183,6 +183,13 @@ func withHeadroom(claim, claimed int64) int64 {
 	return claim + max(claimed/4, reserveStep)
 }
 
+// Reclaim takes over the claims of an earlier process, whose reserve this one has. It refuses nothing.
+func (s *Space) Reclaim(payloads, records int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.payloads, s.records = s.payloads+payloads, s.records+records
+}
+
 // Overdraw claims room for payloads out of the base, for a change that will free more than it takes. It leaves half of
 // the room that cleaning has.
 func (s *Space) Overdraw(bytes int64) bool {

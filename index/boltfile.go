@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime/debug"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -85,6 +86,9 @@ func openMapped(path string, readOnly bool, mapped int) (*boltFile, error) {
 	f.references.Store(1)
 	return f, nil
 }
+
+// unlock ignores errors, since a lock that stays only makes another process wait.
+func (f *boltFile) unlock() { _ = syscall.Flock(int(f.file.Fd()), syscall.LOCK_UN) }
 
 // createBolt makes an empty index file in place of any file at the path.
 func createBolt(path string, id [16]byte) (*boltFile, error) {

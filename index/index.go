@@ -23,6 +23,8 @@ type Index struct {
 	// fileMu is held shared to use file, and exclusively only to replace the pointer or to close the index.
 	fileMu sync.RWMutex
 	file   *boltFile // nil if the whole index is in memory
+	// sharesFile is set by ShareFile.
+	sharesFile bool
 
 	// overlayMu guards overlay and the changes of every batch. Like mu, it is usually held for less time than it takes to
 	// wake a thread, so it is a Mutex, which spins, and not an RWMutex.
@@ -101,6 +103,15 @@ func (x *Index) LimitGrowth(room Room) {
 	}
 	if x.file != nil {
 		x.file.room = x.room
+	}
+}
+
+// ShareFile gives up bbolt's lock on the file, and on any that replaces it. The caller must keep other writers away by itself. It
+// is for a process whose successor may have to start while the dead process still has its descriptors. Call it before the first Flush.
+func (x *Index) ShareFile() {
+	x.sharesFile = true
+	if x.file != nil {
+		x.file.unlock()
 	}
 }
 

@@ -71,6 +71,9 @@ func (x *Index) replaceFile() error {
 	if err != nil {
 		return errors.Join(err, closeErr)
 	}
+	if x.sharesFile {
+		file.unlock()
+	}
 	x.fileMu.Lock()
 	old := x.file
 	x.file = file

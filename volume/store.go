@@ -8,6 +8,7 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/store"
 )
 
@@ -98,6 +99,11 @@ func NewMemory(budget int) (*Memory, error) {
 	}
 	return &Memory{parts}, nil
 }
+
+// Keep puts the write buffers, and a log of the uncommitted changes, in memory that outlives the process. A volume that is opened
+// with the same kept memory after a crash has all acknowledged changes, or else a ReplayFailure. Only gpufs's own daemon can
+// call Keep, and it must do so before it pins the buffers.
+func (m *Memory) Keep(k *kept.Memory) error { return m.parts.Keep(k) }
 
 // BlockBuffers returns the memory of the uncompressed blocks that the engine reads and fills, which it may want to pin.
 func (m *Memory) BlockBuffers() []byte { return m.parts.PlainBuffers() }

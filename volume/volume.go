@@ -86,7 +86,22 @@ func Open(store Store, options Options) (*Volume, error) {
 	if err := options.Setting.Check(); err != nil {
 		return nil, err
 	}
-	m, err := txn.Open(store.internal(), options.forTxn())
+	recovery := options.forTxn()
+	v, err := open(store, options, recovery)
+	if errors.Is(err, errReplayNeedsRebuild) {
+		recovery.IndexDamage = err
+		v, err = open(store, options, recovery)
+	}
+	if errors.Is(err, errReplayFailed) {
+		// The redo log now has the cause, and is left out.
+		v, err = open(store, options, options.forTxn())
+	}
+	return v, err
+}
+
+func open(store Store, options Options, recovery txn.Options) (*Volume, error) {
+	recovery.UseRedoLog = true
+	m, err := txn.Open(store.internal(), recovery)
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +112,7 @@ func Open(store Store, options Options) (*Volume, error) {
 	case options.ReadOnly:
 		err = v.addFileLayer(options)
 	default:
-		err = v.startWriter(options)
+		err = v.startWriter(options, recovery.IndexDamage != nil)
 	}
 	if err != nil {
 		return nil, errors.Join(publicError(err), v.closeLayers())
@@ -114,6 +129,7 @@ func (l *layers) addFileLayer(options Options) (err error) {
 	if err != nil {
 		return err
 	}
+	l.txn.FailIfChangesAreLost()
 	l.cleaner = clean.New(l.txn, l.wakeMaintenance)
 	l.dedup = dedup.New(l.txn, l.files)
 	l.recompressor = recompress.New(l.txn, l.files)
@@ -157,9 +173,14 @@ func (v *Volume) Close() error {
 	v.scheduler.Interrupt()
 	v.txn.Blocks.AbortReads(v.scheduler.Stop)
 	var err error
-	if !v.txn.ReadOnly() {
-		finishErr := v.finishWriting()
-		err = errors.Join(finishErr, v.finalLoss())
+	switch {
+	case v.ReplayFailure() != nil:
+		err = v.txn.Redo.Empty()
+	case !v.txn.ReadOnly():
+		if err = v.finishWriting(); err == nil {
+			err = v.txn.Redo.Empty()
+		}
+		err = errors.Join(err, v.finalLoss())
 	}
 	return errors.Join(err, v.closeLayers())
 }

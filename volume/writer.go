@@ -16,16 +16,20 @@ const maintenanceDelay = time.Second
 const strandedDelay = time.Second
 
 // startWriter finishes what an earlier writer has left undone, and starts the background jobs.
-func (l *layers) startWriter(options Options) error {
+func (l *layers) startWriter(options Options, rebuiltIndex bool) error {
 	ctx := context.Background()
 	if options.manual {
 		l.snapshots.MaxStepWeight = 16
 	}
-	if err := l.txn.DropUnfinishedCopy(ctx); err != nil {
-		return err
-	}
-	if err := l.snapshots.FinishRestore(ctx, jobs.Progress(options.Restoring)); err != nil {
-		return err
+	// A daemon that got as far as making changes had finished both of these.
+	needsReplay := l.txn.NeedsReplay()
+	if !needsReplay {
+		if err := l.txn.DropUnfinishedCopy(ctx); err != nil {
+			return err
+		}
+		if err := l.snapshots.FinishRestore(ctx, jobs.Progress(options.Restoring)); err != nil {
+			return err
+		}
 	}
 	if err := l.addFileLayer(options); err != nil {
 		return err
@@ -36,6 +40,14 @@ func (l *layers) startWriter(options Options) error {
 		l.freeingBases = l.scheduler.NewTask(jobs.FreeBases, l.freeBases)
 	}
 	l.txn.Attach(txn.Hooks{Files: l.files, AfterCommit: l.wakeMaintenance, MakeRoom: l.makeRoom})
+	if l.txn.Redo.Loss() != nil {
+		return nil
+	}
+	if needsReplay {
+		if err := l.replay(rebuiltIndex); err != nil {
+			return err
+		}
+	}
 	if !options.manual {
 		l.auto.Start(l.scheduler)
 	}

@@ -207,7 +207,7 @@ func (c *cache) releaseLocked(e *entry, consumed bool) {
 	if e.slot == noSlot {
 		return
 	}
-	keptByEngine := c.buffers.slotOf(e.data) != e.slot
+	keptByEngine := c.buffers.NumberOf(e.data) != e.slot
 	if keptByEngine {
 		c.unlist(e)
 	}

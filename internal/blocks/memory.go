@@ -50,6 +50,18 @@ func NewMemory(budget int) (*Memory, error) {
 	}, nil
 }
 
+// Keep moves the write buffers into kept memory, at the same addresses. It changes nothing in that memory.
+func (m *Memory) Keep(k *kept.Memory) error {
+	if err := k.Grow(kept.Buffers, int64(len(m.WriteBuffers))); err != nil {
+		return err
+	}
+	if err := hostmem.Replace(m.WriteBuffers, k.File(kept.Buffers)); err != nil {
+		return err
+	}
+	m.Kept = k
+	return nil
+}
+
 // PlainBuffers returns the memory that holds uncompressed blocks: the write buffers, the cache and the bases.
 func (m *Memory) PlainBuffers() []byte { return m.mapping[:len(m.mapping)-len(m.Slabs)] }
 

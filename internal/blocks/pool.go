@@ -33,7 +33,10 @@ func (p *Pool) FreeCount() int { return p.freeCount }
 func (p *Pool) Take() []byte { return p.buffer(p.takeLowestSlot()) }
 
 // Put frees a buffer that Take returned.
-func (p *Pool) Put(buffer []byte) { p.putSlot(p.slotOf(buffer)) }
+func (p *Pool) Put(buffer []byte) { p.putSlot(p.NumberOf(buffer)) }
+
+// TakeAgain takes a particular buffer, which must be free, and leaves its bytes as they are.
+func (p *Pool) TakeAgain(buffer []byte) { p.takeSlot(p.NumberOf(buffer)) }
 
 func (p *Pool) takeLowestSlot() int {
 	word := p.lowestFreeWord()
@@ -90,6 +93,7 @@ func (p *Pool) putSlot(slot int) {
 
 func (p *Pool) buffer(slot int) []byte { return p.memory[slot*p.size:][:0:p.size] }
 
-func (p *Pool) slotOf(buffer []byte) int {
+// NumberOf returns the position of a buffer among all of them. It needs no lock.
+func (p *Pool) NumberOf(buffer []byte) int {
 	return int(uintptr(unsafe.Pointer(unsafe.SliceData(buffer)))-uintptr(unsafe.Pointer(&p.memory[0]))) / p.size
 }

@@ -119,10 +119,14 @@ func (m *Manager) commitLocked(edit func(*Edit) error) error {
 	if err := m.applyEdits(e, files, edit); err != nil {
 		return m.Fail(err)
 	}
-	if err := m.Log.AppendOrCheckpoint(e.number, e.batch.Parts(), m.recycleLog); err != nil {
+	parts := e.batch.Parts()
+	m.Redo.BeforeAppend(e.number, parts)
+	if err := m.Log.AppendOrCheckpoint(e.number, parts, m.recycleLog); err != nil {
 		return m.Fail(err)
 	}
 
+	m.Redo.Committed(e.number)
+	m.removeReplacedIntentLogs()
 	m.Index.Committed(e.batch)
 	m.Claims.unflushed.Add(e.claimedBytes.Load())
 	if frozen != nil {
@@ -145,6 +149,7 @@ func (m *Manager) endEpoch() (*Epoch, FrozenFiles) {
 	defer m.gate.Unlock()
 	e := m.epoch
 	e.stopTimer()
+	m.Redo.EndEpoch()
 	m.epoch = m.newEpoch(e.number+1, e.done)
 	if m.hooks.Files == nil {
 		return e, nil

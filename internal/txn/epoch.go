@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/redo"
 )
 
 const (
@@ -34,6 +35,9 @@ var ErrRetry = errors.New("the change must be tried again")
 
 // Epoch gathers the changes that one commit makes durable. Its methods are for the function that Update calls.
 type Epoch struct {
+	// Redo takes the records of the epoch's changes. It is nil if the volume has no redo log.
+	Redo *redo.Region
+
 	manager *Manager
 	number  uint64 // also that of its commit
 	batch   *index.Batch
@@ -58,7 +62,7 @@ type Epoch struct {
 func (m *Manager) newEpoch(number uint64, previousDone chan struct{}) *Epoch {
 	return &Epoch{
 		manager: m, number: number, batch: m.Index.NewBatch(number, number+m.state.Lead),
-		done: make(chan struct{}), previousDone: previousDone,
+		done: make(chan struct{}), previousDone: previousDone, Redo: m.Redo.Current(),
 	}
 }
 
@@ -101,19 +105,19 @@ func (m *Manager) UpdateData(ctx context.Context, claim int64, apply func(*Epoch
 	} else {
 		e.KeepClaim(claim)
 	}
-	weight, work := e.weight.Load(), e.blockWork.Load()
+	weight, work, logged := e.weight.Load(), e.blockWork.Load(), e.Redo.Size()
 	m.gate.RUnlock()
 
-	maxWeight, maxWork := int64(m.Blocks.Memory.Budget/32), m.MaxBlockWork()
+	maxWeight, maxWork, maxLogged := int64(m.Blocks.Memory.Budget/32), m.MaxBlockWork(), m.redoBytes()
 	switch {
-	case weight > 2*maxWeight || work > 2*maxWork:
+	case weight > 2*maxWeight || work > 2*maxWork || logged > 2*maxLogged:
 		// Changes are outrunning commits, so this caller waits. The next Sync reports any failure. The timer is for a
 		// caller that gives up.
 		e.schedule(false)
 		_ = m.syncThrough(ctx, e.number, e.done)
 		m.WaitForIndexFile(ctx)
 	case weight > 0:
-		e.schedule(weight > maxWeight || work > maxWork || claim == 0 && e.threatensReserve())
+		e.schedule(weight > maxWeight || work > maxWork || logged > maxLogged || claim == 0 && e.threatensReserve())
 	}
 	return err
 }
@@ -139,26 +143,31 @@ func (e *Epoch) BlockWork() int64 { return e.blockWork.Load() }
 // KeepClaim hands a claim for records to the epoch, which releases it once the index file has those records.
 func (e *Epoch) KeepClaim(bytes int64) { e.claimedBytes.Add(bytes) }
 
-// SetEntry adds or replaces a directory entry. Like the next three methods, it is visible in the index at once.
-func (e *Epoch) SetEntry(dir index.Ino, entry index.Entry) {
+// SetEntry adds or replaces a directory entry. Like the next three methods, it is visible in the index at once, and is added
+// to the change's redo record. That record may be nil only if a replay would make the edit without it.
+func (e *Epoch) SetEntry(record *redo.Record, dir index.Ino, entry index.Entry) {
+	record.SetEntry(dir, entry)
 	e.batch.SetEntry(dir, entry)
 	e.AddWeight(InodeWeight / 2)
 }
 
 // DeleteEntry removes a directory entry.
-func (e *Epoch) DeleteEntry(dir index.Ino, entry index.Entry) {
+func (e *Epoch) DeleteEntry(record *redo.Record, dir index.Ino, entry index.Entry) {
+	record.DeleteEntry(dir, entry)
 	e.batch.DeleteEntry(dir, entry)
 	e.AddWeight(InodeWeight / 2)
 }
 
 // SetXattr adds or replaces an extended attribute.
-func (e *Epoch) SetXattr(ino index.Ino, name string, value []byte) {
+func (e *Epoch) SetXattr(record *redo.Record, ino index.Ino, name string, value []byte) {
+	record.SetXattr(ino, name, value)
 	e.batch.SetXattr(ino, name, value)
 	e.AddWeight(int64(2*len(value) + InodeWeight/4))
 }
 
 // DeleteXattr removes an extended attribute.
-func (e *Epoch) DeleteXattr(ino index.Ino, name string) {
+func (e *Epoch) DeleteXattr(record *redo.Record, ino index.Ino, name string) {
+	record.DeleteXattr(ino, name)
 	if m := e.manager; len(m.State().Snapshots) > 0 {
 		// The commit moves the old value to the history table. If the value cannot be read, the commit fails.
 		value, _, _ := m.Index.Xattr(ino, name)

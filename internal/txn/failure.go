@@ -28,14 +28,19 @@ func (m *Manager) Fail(cause error) error {
 	} else if m.Store.Remote {
 		cure = "copy out what is not stored, and mount again"
 	}
-	failure := fmt.Errorf("changes since the last commit cannot be stored: %w; %s", cause, cure)
+	m.failWith(fmt.Errorf("changes since the last commit cannot be stored: %w; %s", cause, cure))
+	return m.Failure()
+}
+
+func (m *Manager) failWith(failure error) {
 	if m.failure.CompareAndSwap(nil, &failure) {
+		// A replay would be such a retry.
+		m.Redo.Spoil(failure)
 		m.logger.Error("the volume is now read-only", "error", failure)
 		if m.hooks.Files != nil {
 			m.hooks.Files.WakeWriters()
 		}
 	}
-	return m.Failure()
 }
 
 // CheckWritable returns errno.ReadOnly if the volume is read-only or has failed.

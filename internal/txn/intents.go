@@ -36,6 +36,8 @@ type intentLog struct {
 	smallCommits int
 	// failed is set after an error that another try would probably meet again.
 	failed bool
+	// replaced has the logs of an earlier daemon, whose writes the redo log has brought back.
+	replaced []blockstore.Name
 }
 
 // intents are an epoch's writes, as the intent log needs them.

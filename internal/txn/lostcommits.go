@@ -47,8 +47,8 @@ func (m *Manager) detectLostCommits() error {
 		return fmt.Errorf("the journal is %w: it ends at commit %d, but commit %d was durable", blockstore.ErrDamaged, commit, known)
 	}
 	// The index file has every commit up to about a second before a crash, and a witness file is as new as the newest
-	// journal file. A bucket's lease tells whether its last writer has crashed.
-	logIsWhole := m.Recovery.UsedIndexFile && !m.Store.PrivateIndex || m.Log.Witnessed() > 0 || m.Store.TookOver
+	// journal file. A bucket's lease tells whether its last writer has crashed, and a redo log knows the last commit.
+	logIsWhole := m.Recovery.UsedIndexFile && !m.Store.PrivateIndex || m.Log.Witnessed() > 0 || m.Store.TookOver || m.Redo.MatchesStore()
 	// A reader beside a running writer sees the segments of commits that are still on their way.
 	besideWriter := m.options.ReadOnly && m.Store.PrivateIndex
 	if logIsWhole || besideWriter || !slices.ContainsFunc(m.suspectSegments(), m.isAfterLastCommit) {

@@ -9,6 +9,7 @@ import (
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 )
@@ -22,6 +23,8 @@ type Options struct {
 	Logger *slog.Logger
 	// ReadOnly forbids all writes to the store.
 	ReadOnly bool
+	// UseRedoLog is for the one volume that owns the write buffers. It has no effect unless they are kept.
+	UseRedoLog bool
 	// Manual turns off timed commits, for callers that choose their own moments.
 	Manual bool
 	// IntentLogSize is for tests, and replaces the size of the intent log unless it is zero.
@@ -49,6 +52,8 @@ type Manager struct {
 	Blocks *blocks.Store
 	Claims *Claims
 	*Metadata
+	// Redo is nil unless the volume's memory is kept.
+	Redo *redo.Log
 
 	options Options
 	hooks   Hooks

@@ -14,7 +14,8 @@ import (
 	"github.com/gpufs/gpufs/internal/store"
 )
 
-// Open recovers the volume in a store. In a new store it commits an empty root directory, unless it is read-only.
+// Open recovers the volume in a store. In a new store it commits an empty root directory, unless it is read-only. If its memory
+// is kept, the caller must then call NeedsReplay and FailIfChangesAreLost.
 func Open(backing *store.Store, options Options) (*Manager, error) {
 	intentLogs, err := listIntentLogs(backing, options.ReadOnly)
 	if err != nil {
@@ -56,7 +57,13 @@ func (m *Manager) start(intentLogs []blockstore.Name) error {
 		return err
 	}
 	m.Index.LimitGrowth(m.Store.IndexRoom)
-	if err := m.fence(); err != nil {
+	if err := m.inspectRedo(); err != nil {
+		return err
+	}
+	if err := m.fence(m.Redo); err != nil {
+		return err
+	}
+	if err := m.resumeRedo(); err != nil {
 		return err
 	}
 	if err := m.loadState(); err != nil {
@@ -93,9 +100,18 @@ func (m *Manager) start(intentLogs []blockstore.Name) error {
 			return err
 		}
 	}
+	if m.NeedsReplay() {
+		m.intentLog.replaced = intents.names
+		return nil
+	}
 	if err := m.replayIntents(intents); err != nil {
 		return err
 	}
+	return m.finishOpening()
+}
+
+// finishOpening may free a part of the reserve, and may commit, so recovered changes must have been put back before.
+func (m *Manager) finishOpening() error {
 	m.Claims.FitReserve()
 	if err := m.space.Fault(); err != nil {
 		return fmt.Errorf("cannot hold disk space: %w", err)
@@ -172,6 +188,10 @@ func (m *Manager) Quiesce() {
 	}
 	m.gate.Unlock()
 	m.remoteCommits.Wait()
+	if m.Redo != nil && m.committing.Lock(context.Background()) == nil {
+		// A timed commit to a folder is not among those, and must not outlive the redo log's mapping.
+		m.committing.Unlock()
+	}
 }
 
 // Close closes the store's files, and commits nothing. No other call may be running.
@@ -185,5 +205,6 @@ func (m *Manager) Close() error {
 	if file := m.intentLog.file; file != nil {
 		err = errors.Join(err, file.Close())
 	}
+	m.Redo.Unmap()
 	return errors.Join(err, m.closeFiles())
 }

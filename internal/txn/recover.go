@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/store"
 )
 
@@ -79,11 +80,14 @@ func IsMetadataDamage(err error) bool {
 var errOvertaken = errors.New("its last writer is still at work; unmount it there first")
 
 // fence makes sure that the previous writer never commits again, by taking the number that it would use next.
-func (d *Metadata) fence() error {
-	if !d.backing.TookOver || d.readOnly {
+// redoLog may be nil. A daemon that has crashed counts as such a writer, since its last request may still be on its way.
+func (d *Metadata) fence(redoLog *redo.Log) error {
+	mayStillCommit := d.backing.TookOver || d.backing.Shared && redoLog.Crashed()
+	if !mayStillCommit || d.readOnly {
 		return nil
 	}
 	commit := d.LastCommit() + 1
+	redoLog.BeforeFence(commit)
 	err := d.Log.Fence(commit)
 	if errors.Is(err, blockstore.ErrOtherWriter) {
 		return errOvertaken
@@ -91,6 +95,7 @@ func (d *Metadata) fence() error {
 	if err != nil {
 		return err
 	}
+	redoLog.Fenced(commit)
 	return d.Index.Replay(commit)
 }
 

@@ -139,6 +139,7 @@ func (f *File) Allocate(ctx context.Context, offset, length int64, grow bool) er
 			return err
 		}
 		c.markModified(n)
+		c.completes(n.ino)
 		if grow {
 			n.inode.Size = max(n.inode.Size, end)
 		}

@@ -23,6 +23,10 @@ type Attr struct {
 func (n *node) attr() Attr {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
+	return n.lockedAttr()
+}
+
+func (n *node) lockedAttr() Attr {
 	a := Attr{Inode: n.inode, Ino: n.ino, Parent: n.parent(&n.inode), Committed: n.dirty == nil && n.frozen == nil}
 	a.StoredBytes = n.storedBytes()
 	return a
@@ -61,7 +65,10 @@ func (fs *FS) SetAttr(ctx context.Context, ino Ino, wanted AttrChange) (Attr, er
 	if wanted.Size != nil {
 		err = fs.truncate(ctx, n, wanted)
 	} else {
-		err = fs.updateNode(ctx, n, txn.MetadataClaim, func(c change) error { return c.setAttr(n, wanted, nil) })
+		err = fs.updateNode(ctx, n, txn.MetadataClaim, func(c change) error {
+			c.completes(ino)
+			return c.setAttr(n, wanted, nil)
+		})
 	}
 	if err != nil {
 		return Attr{}, err
@@ -140,7 +147,7 @@ func (c change) applyAttr(n *node, wanted AttrChange, p *partialBlocks) (err err
 	}
 	if access != nil {
 		access.setMode(inode.Mode)
-		c.epoch.SetXattr(n.ino.InIndex(), accessACL, access.encode())
+		c.epoch.SetXattr(c.record, n.ino.InIndex(), accessACL, access.encode())
 	}
 	if wanted.UID != nil && *wanted.UID != inode.UID && FileType(inode.Mode) == syscall.S_IFREG {
 		// The file can now share blocks with those of its new owner.

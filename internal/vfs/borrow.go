@@ -139,8 +139,7 @@ func (c change) holdLoan(n *node, plan *basePlan, wanted []baseBytes) error {
 	if len(wanted) == 0 {
 		return nil
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
+	c.lock(n)
 	if err := checkUnflagged(n.inode.Flags); err != nil {
 		return err
 	}
@@ -247,7 +246,7 @@ func (w *storedWrite) writeDecoded(ctx context.Context, f *File) error {
 				}
 				plain, decoded = decoded[0].Plain, decoded[1:]
 			}
-			if err := f.WriteAt(ctx, plain, number*fs.blockSize); err != nil {
+			if err := f.writeAt(ctx, plain, number*fs.blockSize, false); err != nil {
 				return err
 			}
 			number++

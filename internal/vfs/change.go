@@ -2,6 +2,7 @@ package vfs
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/gpufs/gpufs/index"
@@ -13,11 +14,15 @@ import (
 type change struct {
 	*FS
 	epoch *txn.Epoch
+	*trace
 }
 
 // update runs a change, after claiming disk space for its records. A change that frees space claims none.
 func (fs *FS) update(ctx context.Context, claim int64, apply func(change) error) error {
-	return fs.txn.Update(ctx, claim, func(e *txn.Epoch) error { return apply(change{fs, e}) })
+	return fs.txn.Update(ctx, claim, func(e *txn.Epoch) error {
+		c := fs.begin(e)
+		return c.end(ctx, claim, apply(c))
+	})
 }
 
 // updateNode is like update, and holds the lock of a pinned node.
@@ -35,9 +40,9 @@ func (fs *FS) updateData(ctx context.Context, n *node, claim int64, apply func(c
 		return errno.ReadOnly
 	}
 	return fs.txn.UpdateData(ctx, claim, func(e *txn.Epoch) error {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		return apply(change{fs, e})
+		c := fs.begin(e)
+		c.lock(n)
+		return c.end(ctx, claim, apply(c))
 	})
 }
 
@@ -60,6 +65,9 @@ func (fs *FS) pinToChange(ino Ino) (*node, error) {
 
 // markDirty makes the epoch's commit write a locked node, and pins the node until then.
 func (c change) markDirty(n *node) {
+	if c.record != nil && !slices.Contains(c.locked, n) {
+		c.record.Gap("gpufs has a bug, and changed an inode without a record")
+	}
 	set := c.dirty
 	if n.dirtyIn == set {
 		return
@@ -69,6 +77,9 @@ func (c change) markDirty(n *node) {
 	c.epoch.AddWeight(txn.InodeWeight)
 	set.mu.Lock()
 	defer set.mu.Unlock()
+	if len(set.nodes) == 0 {
+		set.redo = c.epoch.Redo
+	}
 	set.nodes = append(set.nodes, n)
 }
 
@@ -87,8 +98,7 @@ func (c change) markModified(n *node) {
 
 // editInode locks a node, sets its change time, and lets a function change its inode.
 func (c change) editInode(n *node, edit func(*index.Inode)) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
+	c.lock(n)
 	c.markChanged(n)
 	edit(&n.inode)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/txn"
 )
 
@@ -18,6 +19,9 @@ type dirtySet struct {
 	serial uint64
 	// inWriteback counts the blocks that have been submitted, and are not in a segment yet.
 	inWriteback sync.WaitGroup
+
+	// redo is the epoch's region of the redo log, or nil. It is set with the first node.
+	redo *redo.Region
 
 	mu       sync.Mutex         // guards the next two
 	nodes    []*node            // pinned

@@ -39,7 +39,8 @@ func (fs *FS) Create(ctx context.Context, dir Ino, name string, file NewFile) (a
 		}
 		c.setEntry(d, n)
 		fs.nodes.addLookup(n.ino)
-		attr = n.attr()
+		c.completes(n.ino)
+		attr = n.lockedAttr()
 		return nil
 	})
 	return attr, err
@@ -58,7 +59,8 @@ func (fs *FS) CreateUnnamed(ctx context.Context, dir Ino, file NewFile) (attr At
 		}
 		fs.nodes.addLookup(n.ino)
 		fs.nodes.markOrphan(n.ino)
-		attr = n.attr()
+		c.completes(n.ino)
+		attr = n.lockedAttr()
 		return nil
 	})
 	return attr, err
@@ -79,6 +81,7 @@ func (c *nameChange) addInode(dir *node, file NewFile, links uint32) (*node, err
 		// All numbers are used up.
 		return nil, errno.NoSpace
 	}
+	c.txn.Redo.NoteInode(uint64(ino))
 	inode := newInode(kind|file.Mode&permissionBits, file.UID, file.GID)
 	inode.Links, inode.Device, inode.Parent = links, file.Device, dir.ino.InIndex()
 	inode.Target, inode.Size = file.Target, int64(len(file.Target))

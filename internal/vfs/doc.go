@@ -15,6 +15,9 @@
 //
 // A change also notes the files that delta=auto and dedup=auto must look at (pending.go).
 //
+// If the volume's memory is kept, each change ends by publishing a record in the redo log (trace.go). After a crash of the daemon,
+// those records rebuild the layers (replay.go).
+//
 // # Invariants
 //
 //   - A change first does everything that can fail, so one that returns an error has changed nothing visible. A call that
@@ -33,7 +36,7 @@
 //	txn's gate          taken by txn.Update
 //	FS.names            the shape of the tree, and then one directory's entries
 //	nodeTable.loading   shared to pin a node, on a follower only
-//	node.mu             one inode and its layers; only a follower's commit holds two at once
+//	node.mu             one inode and its layers; only a change to names and a follower's commit hold several at once
 //
 // The first two are held across commits, so a context can end the wait for them. All other mutexes are leaves.
 package vfs

@@ -67,7 +67,10 @@ func (fs *FS) updateToErase(ctx context.Context, n *node, offset, end int64, fre
 			return err
 		}
 		stepped = stepped || steps > 0
-		return fs.updateNode(ctx, n, recordClaim, func(c change) error { return apply(c, p) })
+		return fs.updateNode(ctx, n, recordClaim, func(c change) error {
+			c.completes(n.ino)
+			return apply(c, p)
+		})
 	})
 	if err == nil && stepped {
 		// The steps are durable, so the rest must be too, or a crash after the call could still leave it half done. The

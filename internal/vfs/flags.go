@@ -45,6 +45,7 @@ func (fs *FS) SetFlags(ctx context.Context, ino Ino, flags index.InodeFlags) err
 			return errno.NotPermitted
 		}
 		c.editInode(n, func(inode *index.Inode) { inode.Flags = flags })
+		c.completes(ino)
 		return nil
 	})
 }

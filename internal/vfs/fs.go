@@ -62,6 +62,8 @@ type FS struct {
 	allocations allocations
 	crowded     crowdedFiles
 	pending     Pending
+	// replayedOrphans has the inodes that a replay has made orphans (true), or that are no longer orphans after it.
+	replayedOrphans map[Ino]bool
 	// storedWrites counts the goroutines of WriteStored that may outlive their callers.
 	storedWrites sync.WaitGroup
 
@@ -87,6 +89,10 @@ func New(m *txn.Manager, options Options) (*FS, error) {
 	fs.writeback = newWriteback(m)
 	fs.nodes.init(fs.loadNode, m.Blocks.Memory.Budget, m.Follows())
 	fs.lastIno.Store(uint64(state.LastIno))
+	if last := Ino(m.Redo.LastInode()); last.InIndex() > state.LastIno && !last.InSnapshot() {
+		// The kernel may still know files that were lost in a crash.
+		fs.lastIno.Store(uint64(last))
+	}
 	fs.pending.fs, fs.pending.open = fs, map[Ino]bool{}
 	if err := fs.openKept(m.Blocks.Memory.Kept); err != nil {
 		return nil, err

@@ -210,7 +210,7 @@ func (c change) dropDirtyBlocks(n *node, s txn.Span) {
 		l.ownBytes -= b.footprint()
 		b.replaced = true
 		if b.isOpen() {
-			c.writeback.releaseBuffers(b.data)
+			c.freed = append(c.freed, b.data)
 		}
 	}
 }
@@ -222,6 +222,7 @@ func (c change) punchHole(n *node, s txn.Span) error {
 		return err
 	}
 	n.dirty.addHole(s)
+	c.record.Hole(n.ino.InIndex(), s.First, s.End)
 	c.epoch.AddBlockWork(committed)
 	return nil
 }
@@ -231,5 +232,6 @@ func (c change) install(n *node, b *dirtyBlock) {
 	b.node, b.layer, b.set = n, n.dirty, c.dirty
 	b.layer.blocks[b.number] = b
 	b.layer.ownBytes += b.footprint()
+	c.touched = append(c.touched, b)
 	c.epoch.AddWeight(txn.BlockWeight)
 }

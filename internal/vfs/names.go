@@ -18,13 +18,14 @@ type nameChange struct {
 
 // updateNames runs a change with one directory locked, or with wholeTree all of them.
 func (fs *FS) updateNames(ctx context.Context, dir Ino, claim int64, apply func(*nameChange) error) error {
-	return fs.update(ctx, claim, func(c change) error {
-		defer fs.names.lockToChange(dir)()
-		names := nameChange{change: c}
-		err := apply(&names)
-		for _, n := range names.pinned {
+	return fs.txn.Update(ctx, claim, func(e *txn.Epoch) error {
+		unlock := fs.names.lockToChange(dir)
+		c := nameChange{change: fs.begin(e)}
+		err := c.end(ctx, claim, apply(&c))
+		for _, n := range c.pinned {
 			fs.nodes.unpin(n)
 		}
+		unlock()
 		return err
 	})
 }
@@ -84,7 +85,8 @@ func (c *nameChange) find(dir Ino, name string) (d dentry, err error) {
 
 // setEntry makes a name point to a node, in place of any that it pointed to. The caller updates the nodes' link counts.
 func (c *nameChange) setEntry(d dentry, n *node) {
-	entry := index.Entry{Name: d.entry.Name, Offset: d.entry.Offset, Ino: n.ino.InIndex(), Type: FileType(n.current().Mode)}
+	c.lock(n)
+	entry := index.Entry{Name: d.entry.Name, Offset: d.entry.Offset, Ino: n.ino.InIndex(), Type: FileType(n.inode.Mode)}
 	c.editInode(d.dir, func(dir *index.Inode) {
 		dir.Mtime = dir.Ctime
 		if d.node == nil {
@@ -100,7 +102,7 @@ func (c *nameChange) setEntry(d dentry, n *node) {
 			dir.Links++
 		}
 	})
-	c.epoch.SetEntry(d.dir.ino.InIndex(), entry)
+	c.epoch.SetEntry(c.record, d.dir.ino.InIndex(), entry)
 	c.editInode(n, func(inode *index.Inode) {
 		parent := d.dir.ino.InIndex()
 		moved := inode.Parent != parent
@@ -124,14 +126,13 @@ func (c *nameChange) deleteEntry(d dentry) {
 			dir.Links--
 		}
 	})
-	c.epoch.DeleteEntry(d.dir.ino.InIndex(), d.entry)
+	c.epoch.DeleteEntry(c.record, d.dir.ino.InIndex(), d.entry)
 }
 
 // dropLink lowers the link count of the node that had a name, and reclaims the node if nothing else keeps it.
 func (c *nameChange) dropLink(d dentry) {
 	n := d.node
-	n.mu.Lock()
-	defer n.mu.Unlock()
+	c.lock(n)
 	c.markChanged(n)
 	n.inode.Links--
 	if d.isDirectory() {
@@ -177,6 +178,7 @@ func (fs *FS) Remove(ctx context.Context, dir Ino, name string, directory bool) 
 		}
 		c.deleteEntry(d)
 		c.dropLink(d)
+		c.completes(d.node.ino)
 		return nil
 	})
 }
@@ -207,7 +209,8 @@ func (fs *FS) Link(ctx context.Context, ino, dir Ino, name string) (attr Attr, e
 		c.editInode(n, func(inode *index.Inode) { inode.Links++ })
 		fs.nodes.unmarkOrphan(ino)
 		fs.nodes.addLookup(ino)
-		attr = n.attr()
+		c.completes(ino)
+		attr = n.lockedAttr()
 		return nil
 	})
 	return attr, err

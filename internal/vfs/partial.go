@@ -197,6 +197,8 @@ func (c change) openEdges(n *node, edges []edge, p *partialBlocks) (open [maxEdg
 			c.hideBlock(n, e.number, old[i].footprint())
 			b = &dirtyBlock{number: e.number, data: append(p.takeBuffer(), oldBytes[i]...)}
 			c.install(n, b)
+		} else {
+			c.reopen(b, e, p)
 		}
 		b.setting = p.setting
 		open[i] = b

@@ -106,7 +106,7 @@ func (p *Pending) record() {
 	defer p.mu.Unlock()
 	if p.changedIn != nil {
 		p.recorded = p.encode()
-		p.changedIn.SetXattr(txn.Root, pendingXattr, p.recorded)
+		p.changedIn.SetXattr(nil, txn.Root, pendingXattr, p.recorded)
 		p.changedIn, p.grown = nil, false
 	}
 }
@@ -143,6 +143,7 @@ func (c change) markPending(n *node) {
 	}
 	p.changedIn = c.epoch
 	c.epoch.RequireCommit()
+	c.record.Pending(n.ino.InIndex())
 }
 
 // noteWriter is called when the File writes. Until the File is closed, the jobs then leave the file alone.

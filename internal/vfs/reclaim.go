@@ -6,7 +6,6 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 )
 
@@ -43,8 +42,7 @@ func (fs *FS) reportReclaim(err error) { fs.txn.Report("removing a deleted file"
 
 // ReclaimIndexedOrphans reclaims the orphans that an earlier mount has left. If that mount goes on, it only notes them.
 func (fs *FS) ReclaimIndexedOrphans(ctx context.Context) error {
-	return fs.txn.Index.Orphans(func(number index.Ino) error {
-		ino := Ino(number)
+	return fs.eachOrphan(func(ino Ino) error {
 		if !fs.nodes.markOrphan(ino) {
 			return nil
 		}

@@ -115,6 +115,7 @@ func (r *rename) apply(c *nameChange) error {
 	if replaces {
 		c.dropLink(to)
 	}
+	c.completes(from.node.ino)
 	return nil
 }
 

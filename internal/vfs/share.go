@@ -75,7 +75,7 @@ func (f *File) copyBytes(ctx context.Context, source *File, from, to int64, buff
 	if err != nil {
 		return 0, err
 	}
-	return int64(length), f.WriteAt(ctx, buffer[:length], to)
+	return int64(length), f.writeAt(ctx, buffer[:length], to, false)
 }
 
 // share takes offsets at the start of a block. It shares the longest prefix of the range that it can, and returns its
@@ -95,8 +95,7 @@ func (f *File) share(ctx context.Context, source *File, from, to, length int64) 
 				length = min(length, (b.number-span.First)*fs.blockSize)
 			}
 		}
-		n.mu.Lock()
-		defer n.mu.Unlock()
+		c.lock(n)
 		if err := checkWrite(&n.inode, to); err != nil {
 			return err
 		}
@@ -179,8 +178,7 @@ func (fs *FS) ShareEqual(ctx context.Context, duplicate, original Run, sameOwner
 			return err
 		}
 		owner := source.current().UID
-		n.mu.Lock()
-		defer n.mu.Unlock()
+		c.lock(n)
 		old, err := fs.contents(n, duplicate.span())
 		if err != nil || !duplicate.matches(old) || sameOwner && n.inode.UID != owner {
 			return err

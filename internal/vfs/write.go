@@ -18,6 +18,11 @@ const maxWriteBytes = 1 << 20
 
 // WriteAt writes all of data, or returns an error.
 func (f *File) WriteAt(ctx context.Context, data []byte, offset int64) error {
+	return f.writeAt(ctx, data, offset, true)
+}
+
+// writeAt is WriteAt for a caller that may have more to do. Only with completes does the write's end complete the request.
+func (f *File) writeAt(ctx context.Context, data []byte, offset int64, completes bool) error {
 	switch {
 	case offset < 0:
 		return errno.Invalid
@@ -28,8 +33,9 @@ func (f *File) WriteAt(ctx context.Context, data []byte, offset int64) error {
 	}
 	f.noteWriter()
 	f.unsyncedBytes.Add(int64(len(data)))
+	end := offset + int64(len(data))
 	for piece := range slices.Chunk(data, maxWriteBytes) {
-		if err := f.fs.write(ctx, f.node, piece, offset); err != nil {
+		if err := f.fs.write(ctx, f.node, piece, offset, completes && offset+int64(len(piece)) == end); err != nil {
 			return err
 		}
 		f.fs.bytesWritten.Add(int64(len(piece)))
@@ -41,7 +47,7 @@ func (f *File) WriteAt(ctx context.Context, data []byte, offset int64) error {
 // write makes one change of up to maxWriteBytes. Everything slow comes before the change: reading the blocks that are
 // only partly overwritten, claiming disk space, waiting for buffers, and copying whole blocks into them. Writers of one
 // file therefore run in parallel.
-func (fs *FS) write(ctx context.Context, n *node, data []byte, offset int64) error {
+func (fs *FS) write(ctx context.Context, n *node, data []byte, offset int64, completes bool) error {
 	end := offset + int64(len(data))
 	touched := fs.blocksOf(offset, end)
 	count := touched.End - touched.First
@@ -53,6 +59,9 @@ func (fs *FS) write(ctx context.Context, n *node, data []byte, offset int64) err
 		whole := fs.copyWholeBlocks(data, offset, p)
 		err := fs.updateData(ctx, n, claim.records, func(c change) error {
 			epoch = c.epoch
+			if completes {
+				c.completes(n.ino)
+			}
 			return c.write(n, data, offset, whole, edges, p)
 		})
 		if err != nil {

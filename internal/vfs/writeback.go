@@ -241,9 +241,7 @@ func (w *writeback) run(batch []*dirtyBlock, slab []byte) {
 // store compresses a batch, appends it to the segments, and frees its buffers.
 func (w *writeback) store(batch []*dirtyBlock, slab []byte) error {
 	// A file's blocks then lie in order on the disk.
-	slices.SortFunc(batch, func(a, b *dirtyBlock) int {
-		return cmp.Or(cmp.Compare(a.node.ino, b.node.ino), cmp.Compare(a.number, b.number))
-	})
+	slices.SortFunc(batch, compareBlocks)
 	if !w.eager.Load() {
 		return w.storeAtOnce(batch, slab)
 	}
@@ -254,6 +252,10 @@ func (w *writeback) store(batch []*dirtyBlock, slab []byte) error {
 		w.txn.Blocks.FlushAhead()
 	}
 	return nil
+}
+
+func compareBlocks(a, b *dirtyBlock) int {
+	return cmp.Or(cmp.Compare(a.node.ino, b.node.ino), cmp.Compare(a.number, b.number))
 }
 
 // storeAtOnce is store with one call of the engine, and one append.
@@ -282,6 +284,7 @@ func (w *writeback) storeAtOnce(batch []*dirtyBlock, slab []byte) error {
 		}
 		buffers[i] = b.markStored(stored)
 	}
+	w.recordWriteback(batch, buffers)
 	w.releaseBuffers(buffers...)
 	return nil
 }
@@ -321,6 +324,11 @@ func (b *dirtyBlock) markStored(stored index.Block) (buffer []byte) {
 	}
 	b.node.mu.Lock()
 	defer b.node.mu.Unlock()
+	return b.setStored(stored)
+}
+
+// setStored is the part of markStored that changes the block. Its node must be locked.
+func (b *dirtyBlock) setStored(stored index.Block) (buffer []byte) {
 	if !b.replaced {
 		b.layer.ownBytes += int64(stored.StoredSize) - b.footprint()
 	}

@@ -64,8 +64,8 @@ func (f *File) WriteStored(ctx context.Context, batch *transfer.Batch) error {
 		if err := c.holdBases(w); err != nil {
 			return err
 		}
-		n.mu.Lock()
-		defer n.mu.Unlock()
+		c.lock(n)
+		c.completes(n.ino)
 		return c.installStored(n, w, places)
 	})
 	if err != nil {

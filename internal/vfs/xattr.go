@@ -134,6 +134,7 @@ func (fs *FS) updateXattr(ctx context.Context, ino Ino, name string, claim int64
 		if err != nil {
 			return err
 		}
+		c.completes(ino)
 		if err := apply(c, n, exists); err != nil || !isSwitchXattr(name) {
 			return err
 		}
@@ -148,11 +149,11 @@ func (fs *FS) updateXattr(ctx context.Context, ino Ino, name string, claim int64
 func XattrListBytes(name string) int64 { return int64(len(name) + 1) }
 
 func (c change) addXattr(ino Ino, inode *index.Inode, name string, value []byte) {
-	c.epoch.SetXattr(ino.InIndex(), name, value)
+	c.epoch.SetXattr(c.record, ino.InIndex(), name, value)
 	inode.XattrListBytes += XattrListBytes(name)
 }
 
 func (c change) deleteXattr(ino Ino, inode *index.Inode, name string) {
-	c.epoch.DeleteXattr(ino.InIndex(), name)
+	c.epoch.DeleteXattr(c.record, ino.InIndex(), name)
 	inode.XattrListBytes -= XattrListBytes(name)
 }

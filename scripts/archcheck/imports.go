@@ -33,7 +33,7 @@ var layers = []patterns{
 	{"internal/vfs"},
 	{"internal/txn"},
 	{"internal/blocks"},
-	{"internal/store/..."},
+	{"internal/store/...", "internal/redo"},
 	{"internal/engine", "internal/relatives"},
 	{"index"},
 	{"blockstore"},

@@ -6,6 +6,8 @@ package hostmem
 
 import (
 	"fmt"
+	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,6 +21,17 @@ func Map(size int) ([]byte, error) {
 	// This is only a hint, and a kernel without huge pages refuses it.
 	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE)
 	return memory, nil
+}
+
+// Replace makes the start of a buffer from Map show the start of a file, and share its pages. Unmap still frees the whole buffer.
+func Replace(memory []byte, file *os.File) error {
+	_, err := unix.MmapPtr(int(file.Fd()), 0, unsafe.Pointer(&memory[0]), uintptr(len(memory)),
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_FIXED)
+	if err != nil {
+		return fmt.Errorf("cannot map %d MiB of shared memory: %w", len(memory)>>20, err)
+	}
+	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE)
+	return nil
 }
 
 // Unmap frees a buffer that Map returned. It panics if it is given any other slice.

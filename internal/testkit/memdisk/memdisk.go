@@ -356,18 +356,62 @@ type Image struct {
 	features features.Set
 	// versions holds two files for each name: the one as of the last SyncNames, and the current one. Either may be nil.
 	versions map[blockstore.Name][2]*contents
+	// lengths has the length of each file's current bytes.
+	lengths map[*contents]int
+
+	reserved, hogged  int64
+	greedy, writeOnce bool
 }
 
 func (d *Disk) image() Image {
-	image := Image{d.size, d.features, map[blockstore.Name][2]*contents{}}
+	image := Image{
+		size: d.size, features: d.features, versions: map[blockstore.Name][2]*contents{}, lengths: map[*contents]int{},
+		reserved: d.reserved, hogged: d.hogged, greedy: d.greedy, writeOnce: d.writeOnce,
+	}
+	copies := map[*contents]*contents{}
 	for i, names := range []map[blockstore.Name]*contents{d.durable, d.names} {
 		for name, c := range names {
 			versions := image.versions[name]
-			versions[i] = &contents{durable: c.durable, unsynced: c.unsynced, allocated: c.allocated}
+			if copies[c] == nil {
+				copies[c] = &contents{durable: c.durable, unsynced: c.unsynced, allocated: c.allocated}
+			}
+			versions[i], image.lengths[copies[c]] = copies[c], len(c.current)
 			image.versions[name] = versions
 		}
 	}
 	return image
+}
+
+// Image returns the disk's state now.
+func (d *Disk) Image() Image {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.image()
+}
+
+// Reserved returns the space that Reserve held.
+func (m Image) Reserved() int64 { return m.reserved }
+
+// AfterKill returns a disk as the end of a process leaves it. It has every change, and those that were not durable still are not.
+func (m Image) AfterKill() *Disk {
+	d := New(m.size)
+	d.features, d.reserved, d.hogged, d.greedy, d.writeOnce = m.features, m.reserved, m.hogged, m.greedy, m.writeOnce
+	copies := map[*contents]*contents{}
+	for c, length := range m.lengths {
+		current := bytes.Clone(c.durable)
+		for _, w := range c.unsynced {
+			current = w.onto(current)
+		}
+		copies[c] = &contents{current: current[:length], durable: c.durable, unsynced: slices.Clip(c.unsynced), allocated: c.allocated}
+	}
+	for name, versions := range m.versions {
+		for i, names := range []map[blockstore.Name]*contents{d.durable, d.names} {
+			if versions[i] != nil {
+				names[name] = copies[versions[i]]
+			}
+		}
+	}
+	return d
 }
 
 // AfterPowerCut returns a disk on which each change that was not durable is randomly kept, lost or torn, regardless of
