@@ -2,7 +2,6 @@ package tests
 
 import (
 	"os"
-	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
@@ -110,19 +109,14 @@ func TestBadCapsAndOtherUsersAreRefused(t *testing.T) {
 
 func TestTheFirstReleaseOpensAStoreWithACap(t *testing.T) {
 	m := unmounted(t)
-	released := func(args ...string) {
-		command := exec.Command(releasedBinary(t), args...)
-		command.Env = m.command().Env
-		execute(t, command).ok(t)
-	}
-	released("mount", m.store, m.point)
+	m.runRelease("mount", m.store, m.point).ok(t)
 	require.Contains(t, m.run("set", m.point, "max_size=64M").stderr, "mount again")
-	released("unmount", m.point)
+	m.runRelease("unmount", m.point).ok(t)
 	m.run("set", m.store, "max_size=64M").ok(t)
 
-	released("mount", m.store, m.point)
+	m.runRelease("mount", m.store, m.point).ok(t)
 	m.write("file", []byte("data"))
-	released("unmount", m.point)
-	released("fsck", m.store)
+	m.runRelease("unmount", m.point).ok(t)
+	m.runRelease("fsck", m.store).ok(t)
 	require.EqualValues(t, 64, m.start().sizeInDF())
 }
