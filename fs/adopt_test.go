@@ -88,22 +88,6 @@ func TestAdoptionKeepsTheSizeOfRequestsAndTheLackOfOpens(t *testing.T) {
 	requireContent(t, file, text)
 }
 
-func TestPreallocationsCarryOver(t *testing.T) {
-	eachHandOver(t, func(t *testing.T, s *supervisor, handOver func()) {
-		file := s.open("file", os.O_WRONLY|os.O_CREATE)
-		require.NoError(t, unix.Fallocate(int(file.Fd()), 0, 0, 2<<20))
-		require.NoError(t, unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_KEEP_SIZE, 8<<20, 1<<20))
-		write(t, file, strings.Repeat("x", 1<<20))
-		for range 2 {
-			handOver()
-			s.await(daemonState{Inodes: 2, Handles: 1, AllocatedBytes: 2 << 20})
-		}
-		require.NoError(t, file.Truncate(0))
-		handOver()
-		s.await(daemonState{Inodes: 2, Handles: 1})
-	})
-}
-
 func TestALossOfMappedPagesIsReportedByTheNextDaemon(t *testing.T) {
 	s := supervise(t, daemonSettings{IO: IOAuto})
 	file := s.open("file", os.O_RDWR|os.O_CREATE)

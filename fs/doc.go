@@ -13,12 +13,12 @@
 //     handler that has taken a reference and then fails must drop it.
 //   - A request stops waiting only if its caller is being killed (request.go). A signal that a program handles never
 //     makes a call fail.
+//   - What another daemon needs to adopt the mount is in kept memory before the kernel can learn of it (adopt.go).
 //
 // # Locks
 //
-// The request loop (loop.go) runs handlers concurrently. A mount has five mutexes: requestLoop.mu, handleTable.mu,
-// signalWatcher.mu, notifier.mu and filesystem.logMu. Each open file has one more, writeOrder.mu. None is held while another is
-// taken, or across a call to the volume or a notification to the kernel.
+// The request loop (loop.go) runs handlers concurrently. No mutex of this package is held while another is taken, or across a call
+// to the volume or a notification to the kernel.
 //
 // A notification that drops cached pages waits for the requests that have those pages locked, and it writes dirty pages
 // first. So a handler that sends one depends on other handlers being able to run.

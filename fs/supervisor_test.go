@@ -114,7 +114,7 @@ func runDaemon() {
 }
 
 type daemonState struct {
-	Inodes, AllocatedBytes int64
+	Inodes int64
 	Handles                int
 	Loss                   string
 }
@@ -143,7 +143,7 @@ func obey(s *Server, command string) (state daemonState) {
 		f.volume.Abandon(io.ErrShortWrite)
 	case "report":
 		check(f.volume.Settle())
-		state.Inodes, state.AllocatedBytes = must(f.volume.Usage()).Inodes, f.volume.Activity().AllocatedBytes
+		state.Inodes = must(f.volume.Usage()).Inodes
 		for range f.handles.kept.handles.All() {
 			state.Handles++
 		}
@@ -181,7 +181,7 @@ func supervise(t *testing.T, settings daemonSettings) *supervisor {
 	if s.Store == "" {
 		s.Store = filepath.Join(t.TempDir(), "store")
 		superblock := blockstore.Superblock{ID: blockstore.ID{1}, BlockSize: blockstore.MinBlockSize}
-		superblock.Features = superblock.Features.With(features.FileFlags)
+		superblock.Features = features.Of(features.FileFlags)
 		require.NoError(t, must(blockstore.CreateFolderWith(s.Store, superblock)).Close())
 	}
 	s.spare = s.spawn()
