@@ -36,6 +36,8 @@ type connectionRecord struct {
 	lastHandle uint64
 	// drained is 1 while no daemon has read a request that it has not answered.
 	drained uint64
+	// lastStale is the highest inode of which the kernel may have cached lost changes, or zero.
+	lastStale uint64
 }
 
 // keptTables is this package's part of the kept memory.
@@ -127,6 +129,9 @@ func adopt(v *volume.Volume, files []*os.File, options Options, features func(*f
 
 	hasCrashed := record.drained == 0
 	record.drained = 0
+	if v.ReplayFailure() != nil {
+		record.lastStale = f.mounted.LastInherited()
+	}
 	f.reopenHandles(hasCrashed)
 	f.server.unsent = slices.Collect(tables.invalidations.All())
 	f.server.resume()
@@ -141,7 +146,7 @@ func adopt(v *volume.Volume, files []*os.File, options Options, features func(*f
 // reopenHandles opens the files of an earlier daemon's handles. A handle fails for good if its file has gone, or if changes were lost
 // that its program may have made or seen.
 func (f *filesystem) reopenHandles(hasCrashed bool) {
-	hasLostChanges := f.volume.Failure() != nil
+	hasLostChanges := f.volume.ReplayFailure() != nil
 	failed := f.handles.restore(func(h *handle) (file *volume.File) {
 		if hasCrashed && h.inode.has(hadRefusedPages) {
 			// The program that was being told may not have got the reply.
@@ -177,9 +182,11 @@ func (f *filesystem) dropPagesOfOpenFiles(hasFollowed bool) {
 	}
 }
 
-// catchUp does the part of an adoption that may wait for requests.
+// catchUp does the part of an adoption that may wait for requests. A drain cuts it short, so it runs again after Resume.
 func (f *filesystem) catchUp() {
-	if f.volume.Failure() != nil {
+	f.catchingUp.Lock()
+	defer f.catchingUp.Unlock()
+	if f.record.lastStale > 0 {
 		f.dropAllCaches()
 	}
 	// The last daemon may have died between the commit of a snapshot and its notification.
@@ -200,7 +207,7 @@ func (f *filesystem) dropAllCaches() {
 		}
 	}
 	// Nothing lists the kernel's inodes. The newest come first, since they are the likeliest to have changed.
-	for ino := f.mounted.LastInherited(); ino > 0 && !f.server.isStopped(); ino-- {
-		f.server.InodeNotify(ino, 0, 0)
+	for ; f.record.lastStale > 0 && !f.server.isStopped(); f.record.lastStale-- {
+		f.server.InodeNotify(f.record.lastStale, 0, 0)
 	}
 }

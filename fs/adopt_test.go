@@ -1,7 +1,6 @@
 package fs
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -14,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -182,12 +180,9 @@ func TestAFailedReplayFailsTheDescriptorsThatMayHaveSeenLostChanges(t *testing.T
 	write(t, writer, "newer")
 	requireContent(t, reader, "newer")
 	created := s.open("created", os.O_RDWR|os.O_CREATE)
-	// A volume that has failed commits nothing more.
+	// The changes of a volume that has failed are not replayed.
 	s.command("fail")
-	s.kill()
-	size := must(s.kept.Size(kept.Buffers))
-	must(s.kept.File(kept.Buffers).WriteAt(bytes.Repeat([]byte("?"), int(size)), 0))
-	s.replace()
+	s.crash()
 
 	requireFailures := func() {
 		for _, file := range []*os.File{reader, writer} {

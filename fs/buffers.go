@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/kept"
 )
@@ -23,10 +24,14 @@ type requestBuffers struct {
 	// The rest is used only if the requests are kept.
 	memory *kept.Memory
 	short  *kept.Table[shortRequest]
-	mu     sync.Mutex // guards the two below
-	free   []*[]byte
-	mapped int
+	mu     sync.Mutex // guards all below
+	// mappings has the memory of each buffer. The buffers in free are ready for use, and those in released have no pages.
+	mappings       map[*[]byte][]byte
+	free, released []*[]byte
 }
+
+// maxFreeBuffers is more than a busy mount uses at once.
+const maxFreeBuffers = 64
 
 // shortRequest has room for most requests but writes.
 type shortRequest [64]uint64
@@ -40,29 +45,28 @@ type heldRequest struct {
 
 func newRequestBuffers(maxData int) *requestBuffers {
 	b := &requestBuffers{size: maxData + 2*os.Getpagesize()}
-	b.pool.New = func() any {
-		memory := make([]byte, b.size)
-		return prepareBuffer(memory)
-	}
+	b.pool.New = func() any { return mapPages(bufferIn(make([]byte, b.size))) }
 	return b
 }
 
-// prepareBuffer returns the part of some memory that takes a request. The data of a WRITE then starts on a page, so that the kernel
+// bufferIn returns the part of some memory that takes a request. The data of a WRITE then starts on a page, so that the kernel
 // copies whole pages.
-//
-// It also maps all the pages. The kernel takes no page fault for a process that is being killed, and would fail the request that it
-// was copying with EIO.
-func prepareBuffer(memory []byte) *[]byte {
-	const page = 4096
-	for at := 0; at < len(memory); at += page {
-		atomic.AddUint32((*uint32)(unsafe.Pointer(&memory[at])), 0)
+func bufferIn(memory []byte) *[]byte { return new(memory[smallestPage-unsafe.Sizeof(fuse.WriteIn{}):]) }
+
+const smallestPage = 4096
+
+// mapPages touches each page of a buffer, and changes nothing. The kernel takes no page fault for a process that is being killed,
+// and would fail the request that it was copying with EIO.
+func mapPages(buffer *[]byte) *[]byte {
+	for at := 0; at < len(*buffer); at += smallestPage {
+		atomic.AddUint32((*uint32)(unsafe.Pointer(&(*buffer)[at])), 0)
 	}
-	return new(memory[page-unsafe.Sizeof(fuse.WriteIn{}):])
+	return buffer
 }
 
 // keepIn makes the buffers part of kept memory, and returns the requests that are there. It comes before any other call.
 func (b *requestBuffers) keepIn(memory *kept.Memory) (found []heldRequest, err error) {
-	b.memory = memory
+	b.memory, b.mappings = memory, map[*[]byte][]byte{}
 	b.short, err = kept.OpenTable[shortRequest](memory, kept.ShortRequests, 1)
 	if err != nil {
 		return nil, err
@@ -71,8 +75,8 @@ func (b *requestBuffers) keepIn(memory *kept.Memory) (found []heldRequest, err e
 		found = append(found, heldRequest{message: messageIn(bytesOf(&slot.Record)), slot: slot})
 	}
 	size, err := memory.Size(kept.Requests)
-	for int64(b.mapped+1)*int64(b.size) <= size {
-		buffer := b.mapNext()
+	for int64(len(b.mappings)+1)*int64(b.size) <= size {
+		buffer := mapPages(b.mapNext())
 		found = append(found, heldRequest{message: messageIn(*buffer), buffer: buffer})
 	}
 	return found, err
@@ -84,8 +88,10 @@ func messageIn(memory []byte) message {
 }
 
 func (b *requestBuffers) mapNext() *[]byte {
-	b.mapped++
-	return prepareBuffer(b.memory.MustMap(kept.Requests, int64(b.mapped-1)*int64(b.size), b.size))
+	mapping := b.memory.MustMap(kept.Requests, int64(len(b.mappings))*int64(b.size), b.size)
+	buffer := bufferIn(mapping)
+	b.mappings[buffer] = mapping
+	return buffer
 }
 
 // get returns room for any request. The caller passes it to put or to hold.
@@ -93,14 +99,25 @@ func (b *requestBuffers) get() *[]byte {
 	if b.memory == nil {
 		return b.pool.Get().(*[]byte)
 	}
+	buffer, hasPages := b.takeKept()
+	if !hasPages {
+		mapPages(buffer)
+	}
+	return buffer
+}
+
+func (b *requestBuffers) takeKept() (buffer *[]byte, hasPages bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.free) == 0 {
-		return b.mapNext()
+	switch {
+	case len(b.free) > 0:
+		buffer, b.free = b.free[len(b.free)-1], b.free[:len(b.free)-1]
+		return buffer, true
+	case len(b.released) > 0:
+		buffer, b.released = b.released[len(b.released)-1], b.released[:len(b.released)-1]
+		return buffer, false
 	}
-	buffer := b.free[len(b.free)-1]
-	b.free = b.free[:len(b.free)-1]
-	return buffer
+	return b.mapNext(), false
 }
 
 func (b *requestBuffers) put(buffer *[]byte) {
@@ -112,7 +129,12 @@ func (b *requestBuffers) put(buffer *[]byte) {
 	atomic.StoreUint32(&header.Length, 0)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.free = append(b.free, buffer)
+	if len(b.free) < maxFreeBuffers {
+		b.free = append(b.free, buffer)
+		return
+	}
+	_ = unix.Madvise(b.mappings[buffer], unix.MADV_REMOVE) // if it fails, the pages only stay
+	b.released = append(b.released, buffer)
 }
 
 // hold takes over a buffer that has a request. It moves a short request, to the given room unless requests are kept. Thousands of

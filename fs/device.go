@@ -53,8 +53,7 @@ func mountWithHelper(mountpoint string, settings []string) (int, error) {
 		return -1, err
 	}
 	ours, theirs := os.NewFile(uintptr(sockets[0]), "socket"), os.NewFile(uintptr(sockets[1]), "socket")
-	defer ours.Close()
-	defer theirs.Close()
+	defer func() { _, _ = ours.Close(), theirs.Close() }() // nothing is written to them here
 	escape := strings.NewReplacer(`\`, `\\`, `,`, `\,`)
 	for i := range settings {
 		settings[i] = escape.Replace(settings[i])

@@ -17,8 +17,8 @@
 //
 // # Locks
 //
-// The request loop (loop.go) runs handlers concurrently. No mutex of this package is held while another is taken, or across a call
-// to the volume or a notification to the kernel.
+// The request loop (loop.go) runs handlers concurrently. A request holds no mutex of this package while it takes another, or
+// across a call to the volume or a notification to the kernel.
 //
 // A notification that drops cached pages waits for the requests that have those pages locked, and it writes dirty pages
 // first. So a handler that sends one depends on other handlers being able to run.

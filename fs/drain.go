@@ -45,6 +45,7 @@ func (s *Server) Resume() {
 	s.connection.loop.resume()
 	s.fs.server.resume()
 	s.fs.mounted.ReclaimInherited()
+	go s.fs.catchUp()
 }
 
 // notificationGate is what a drain needs of the notifier.

@@ -52,6 +52,8 @@ type filesystem struct {
 	receipts unansweredReceipts
 	// lastRecovered is the highest id of a request that was found in kept memory.
 	lastRecovered uint64
+	// catchingUp is held by catchUp, and guards record.lastStale. No request waits for it.
+	catchingUp sync.Mutex
 
 	logMu      sync.Mutex // guards lastLogged
 	lastLogged time.Time

@@ -2,6 +2,8 @@ package fs
 
 import (
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -31,20 +33,20 @@ func (f *filesystem) recoverRequests(l *requestLoop, found []heldRequest) {
 		_ = f.server.send(fuse.NOTIFY_RESEND, nil)
 		return
 	}
-	for _, held := range found {
-		f.lastRecovered = max(f.lastRecovered, held.header().Unique)
-	}
-	// A short request is in two places while it is being moved.
-	seen := map[uint64]bool{}
+	// A short request is in two places while it is being moved, so the same id may come twice.
+	starts := map[uint64]func(){}
 	for _, held := range found {
 		header := held.header()
 		source, isAwaited := l.sourceOf(header)
-		if !isAwaited || seen[header.Unique] {
+		if !isAwaited || starts[header.Unique] != nil {
 			l.buffers.release(held)
 			continue
 		}
-		seen[header.Unique] = true
-		l.serveAside(held, source, sendNow)
+		f.lastRecovered = max(f.lastRecovered, header.Unique)
+		starts[header.Unique] = func() { l.serveAside(held, source, sendNow) }
+	}
+	for _, unique := range slices.Sorted(maps.Keys(starts)) {
+		starts[unique]()
 	}
 }
 

@@ -114,9 +114,9 @@ func runDaemon() {
 }
 
 type daemonState struct {
-	Inodes int64
-	Handles                int
-	Loss                   string
+	Inodes  int64
+	Handles int
+	Loss    string
 }
 
 func obey(s *Server, command string) (state daemonState) {
@@ -187,7 +187,7 @@ func supervise(t *testing.T, settings daemonSettings) *supervisor {
 	s.spare = s.spawn()
 	descriptors := s.promote()
 	process := must(unix.PidfdOpen(s.daemon.Process.Pid, 0))
-	defer unix.Close(process)
+	defer func() { check(unix.Close(process)) }()
 	for _, descriptor := range descriptors {
 		s.devices = append(s.devices, os.NewFile(uintptr(must(unix.PidfdGetfd(process, descriptor, 0))), device))
 	}
@@ -233,22 +233,13 @@ func (s *supervisor) command(command string) (state daemonState) {
 	return state
 }
 
-// kill returns once the next daemon may start.
-func (s *supervisor) kill() {
+func (s *supervisor) crash() {
 	old := s.daemon
 	require.NoError(s.t, old.Process.Kill())
 	require.Eventually(s.t, func() bool { return threads.AreHarmless(old.Process.Pid) }, patience, time.Millisecond)
-	go func() { _ = old.Wait() }()
-}
-
-func (s *supervisor) replace() {
+	go func() { _ = old.Wait() }() // it may wait for the next daemon
 	s.promote()
 	s.spare = s.spawn()
-}
-
-func (s *supervisor) crash() {
-	s.kill()
-	s.replace()
 }
 
 func (s *supervisor) restart() {

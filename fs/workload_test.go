@@ -89,7 +89,6 @@ func TestBusyProgramsNoticeNoHandOver(t *testing.T) {
 		workload := exec.Command(os.Args[0])
 		workload.Env, workload.Stderr = append(os.Environ(), workloadVariable+"="+s.Point), os.Stderr
 		input := must(workload.StdinPipe())
-		defer input.Close()
 		require.NoError(t, workload.Start())
 		random := rand.New(rand.NewPCG(1, 2))
 		for range rounds {

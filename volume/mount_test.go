@@ -21,10 +21,7 @@ func TestPreallocationsLastUntilTheUnmount(t *testing.T) {
 		r.open()
 		r.Mount().Begin(func(uint64) bool { return true })
 	}
-	crash := func() {
-		r.txn.Quiesce()
-		r.kill()
-	}
+	crash := func() { require.NoError(t, r.closeLayers()) }
 	serve()
 	require.NoError(t, r.withFile("file", func(f *File) error {
 		return errors.Join(f.Allocate(0, 2<<20, true), f.Allocate(8<<20, 1<<20, false), f.WriteAt(bytes.Repeat([]byte{1}, 1<<20), 0))

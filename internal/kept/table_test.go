@@ -13,7 +13,7 @@ func TestAReopenedTableHasTheSameRecords(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		m, err := New()
 		require.NoError(t, err)
-		defer m.Close()
+		defer func() { require.NoError(t, m.Close()) }()
 		want, last := map[uint64]bool{}, uint64(0)
 		for range 4 {
 			table, err := OpenTable[record](m, Handles, 1)
@@ -41,7 +41,7 @@ func TestAReopenedTableHasTheSameRecords(t *testing.T) {
 func TestATableOfAnotherLayoutIsRefused(t *testing.T) {
 	m, err := New()
 	require.NoError(t, err)
-	defer m.Close()
+	defer func() { require.NoError(t, m.Close()) }()
 	_, err = OpenTable[uint64](m, Handles, 1)
 	require.NoError(t, err)
 	_, err = OpenTable[uint64](m, Handles, 2)
