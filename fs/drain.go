@@ -42,8 +42,9 @@ func (s *Server) Drain(ctx context.Context) error {
 // Resume serves again after Drain.
 func (s *Server) Resume() {
 	s.fs.record.drained = 0
-	s.connection.loop.resume()
+	// This comes first, since a handler relies on its notification having been carried out.
 	s.fs.server.resume()
+	s.connection.loop.resume()
 	s.fs.mounted.ReclaimInherited()
 	go s.fs.catchUp()
 }

@@ -92,9 +92,11 @@ func TestBusyProgramsNoticeNoHandOver(t *testing.T) {
 		require.NoError(t, workload.Start())
 		random := rand.New(rand.NewPCG(1, 2))
 		for range rounds {
-			time.Sleep(time.Duration(random.IntN(30)) * time.Millisecond)
-			s.command("drain")
-			s.command("resume")
+			for range 3 {
+				time.Sleep(time.Duration(random.IntN(10)) * time.Millisecond)
+				s.command("drain")
+				s.command("resume")
+			}
 			time.Sleep(time.Duration(random.IntN(30)) * time.Millisecond)
 			handOver()
 		}
