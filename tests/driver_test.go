@@ -57,12 +57,16 @@ func TestExclusiveGPUIsTakenOnlyOnRequest(t *testing.T) {
 	}
 }
 
-func TestStickyCUDAErrorAsksForANewMount(t *testing.T) {
-	const cure = "only a new mount brings the GPU back"
+func TestStickyCUDAErrorCausesOneRestart(t *testing.T) {
+	const cure = "only a new daemon brings the GPU back"
 	result := onMachine(t, `
 		mkdir /mnt/x
 		LD_LIBRARY_PATH=`+fakeDriver(t)+` CONTEXT=700 "$BINARY" mount store /mnt/x
-		seq 1000000 > /mnt/x/file; seq 1000000 | cmp - /mnt/x/file
+		seq 1000000 > /mnt/x/file
+		# The second daemon is poisoned too, and must wait before it tries again.
+		until grep -q 'a restart will try to bring the GPU back' store/gpufs.log; do sleep 0.02; done
+		test "$(grep -c 'msg=restarted cause=gpu' store/gpufs.log)" = 1
+		seq 1000000 | cmp - /mnt/x/file
 		"$BINARY" stats /mnt/x | grep 'CUDA error 700.*`+cure+`'
 		grep 'level=ERROR.*`+cure+`' store/gpufs.log
 		fails "$BINARY" doctor

@@ -23,6 +23,7 @@ import (
 	"regexp"
 	"runtime/debug"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -30,6 +31,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/sys/mounttable"
 )
 
 const blockSize = 64 << 10
@@ -258,16 +263,82 @@ func (m *mount) commits() int64 {
 	return s.Commits
 }
 
-// signal sends a signal to the daemon, and waits until the daemon has exited.
+// signal sends a signal to the daemon, and waits until the mount's processes have exited. SIGKILL goes to the supervisor too,
+// so the mount is left dead, and the store is as after a crash of the machine.
 func (m *mount) signal(pid int, signal syscall.Signal) {
-	process, err := unix.PidfdOpen(pid, 0)
+	supervisor := supervisorOf(pid)
+	awaitDaemon, awaitSupervisor := watchExit(m.t, pid), func() {}
+	if supervisor != 0 {
+		awaitSupervisor = watchExit(m.t, supervisor)
+	}
+	if supervisor != 0 && signal == syscall.SIGKILL {
+		// Neither process may get to react to the other's death.
+		require.NoError(m.t, syscall.Kill(supervisor, syscall.SIGSTOP))
+		eventually(m.t, func() bool { return processStat(supervisor)[0] == "T" })
+		require.NoError(m.t, errors.Join(syscall.Kill(pid, signal), syscall.Kill(supervisor, signal)))
+	} else {
+		require.NoError(m.t, syscall.Kill(pid, signal))
+	}
+	awaitDaemon()
+	awaitSupervisor()
+}
+
+// crash sends a fatal signal to the daemon alone, and waits until another one is serving.
+func (m *mount) crash(signal syscall.Signal) {
+	pid := m.daemonPID()
+	awaitExit := watchExit(m.t, pid)
+	require.NoError(m.t, syscall.Kill(pid, signal))
+	awaitExit()
+	require.NotEqual(m.t, pid, m.daemonPID())
+}
+
+// restart hands the mount to a new daemon, with the options changed.
+func (m *mount) restart(options ...string) {
+	m.t.Helper()
+	require.Equal(m.t, outcome{}, m.run("restart", m.point, "-o", strings.Join(options, ",")))
+}
+
+// status returns what the daemon says of itself. Unlike stats, it does not commit.
+func (m *mount) status() api.Status {
+	m.t.Helper()
+	entry, found, err := mounttable.At(m.point)
+	require.True(m.t, found, "nothing is mounted: %v", err)
+	daemon, err := control.ForMount(entry)
 	require.NoError(m.t, err)
-	require.NoError(m.t, unix.PidfdSendSignal(process, signal, nil, 0))
-	eventually(m.t, func() bool {
-		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(process), Events: unix.POLLIN}}, 0)
-		return ready > 0
-	})
-	require.NoError(m.t, unix.Close(process))
+	return daemon.Status
+}
+
+func (m *mount) daemonPID() int { return m.status().PID }
+
+// processStat returns a process's state and its parent's pid, or two empty strings if it has gone.
+func processStat(pid int) (fields [2]string) {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	copy(fields[:], strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])))
+	return fields
+}
+
+// supervisorOf returns zero for a daemon that has none.
+func supervisorOf(pid int) int {
+	parent := processStat(pid)[1]
+	line, _ := os.ReadFile("/proc/" + parent + "/cmdline")
+	if words := strings.Split(string(line), "\x00"); len(words) < 2 || words[1] != "mount" {
+		return 0
+	}
+	supervisor, _ := strconv.Atoi(parent)
+	return supervisor
+}
+
+// watchExit returns a function that waits until a process, which is running now, has exited.
+func watchExit(t testing.TB, pid int) (await func()) {
+	process, err := unix.PidfdOpen(pid, 0)
+	require.NoError(t, err)
+	return func() {
+		eventually(t, func() bool {
+			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(process), Events: unix.POLLIN}}, 0)
+			return ready > 0
+		})
+		require.NoError(t, unix.Close(process))
+	}
 }
 
 // eventually polls until the condition holds. Its deadline only keeps a broken test from hanging.

@@ -86,7 +86,7 @@ func TestRemountAndTheWaysToUmount(t *testing.T) {
 	result := onMachine(t, withHelpers+`
 		mount -t gpufs "$WORK/s" /mnt/x -o level=6; cp numbers /mnt/x
 		mount -o remount,ro /mnt/x; fails touch /mnt/x/new; mount -o remount,rw /mnt/x; touch /mnt/x/new
-		fails mount -o remount,level=1 /mnt/x
+		fails mount -o remount,dirsync /mnt/x
 
 		exec 7< /mnt/x/numbers; fails umount /mnt/x
 		umount -r /mnt/x; fails touch /mnt/x/new
@@ -98,7 +98,7 @@ func TestRemountAndTheWaysToUmount(t *testing.T) {
 		as_nobody bash -ec 'mount mine; echo kept > mine/file; umount mine; flock -n store true; mount mine; grep kept mine/file; umount mine'
 	`)
 	result.ok(t)
-	require.Contains(t, result.stderr, "a remount changes only")
+	require.Contains(t, result.stderr, "dirsync cannot change")
 	require.Contains(t, result.stderr, "is busy, in use by bash")
 }
 

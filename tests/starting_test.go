@@ -2,6 +2,7 @@ package tests
 
 import (
 	"bytes"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -115,8 +116,11 @@ func TestCrashIsNotTakenForWrongUsage(t *testing.T) {
 	daemon.Env, daemon.Dir, daemon.Stderr = m.command().Env, directory, &stderr
 	require.NoError(t, daemon.Start())
 	eventually(t, func() bool { return strings.Contains(m.run("stats", m.point).stdout, "pid") })
+	m.crash(syscall.SIGSEGV)
+	awaitUnmount := watchExit(t, m.daemonPID())
 	require.NoError(t, daemon.Process.Signal(syscall.SIGSEGV))
 	require.Error(t, daemon.Wait())
+	awaitUnmount()
 	m.start()
 
 	status := daemon.ProcessState.Sys().(syscall.WaitStatus)
@@ -124,8 +128,7 @@ func TestCrashIsNotTakenForWrongUsage(t *testing.T) {
 	require.False(t, status.CoreDump())
 	require.Contains(t, stderr.String(), "daemon.(*daemon).serve")
 
-	m.signal(m.stats().PID, syscall.SIGSEGV)
-	m.mount()
+	m.crash(syscall.SIGSEGV)
 	require.Contains(t, m.logged(), "daemon.(*daemon).serve")
 }
 
@@ -137,14 +140,20 @@ func TestCrashOfAReadOnlyMountReachesSyslog(t *testing.T) {
 	syslog, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: socket})
 	require.NoError(t, err)
 	defer func() { require.NoError(t, syslog.Close()) }()
-	execute(t, exec.Command("unshare", "--mount", "bash", "-euc", `
+	script := exec.Command("unshare", "--mount", "bash", "-euc", `
 		mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/fuse c 10 229; ln -s "$3" /dev/log
-		"$0" mount "$1" "$2" -o ro; kill -SEGV $("$0" stats "$2" --json | sed -n 's/.*"pid": \(.*\),/\1/p')`,
-		binary, m.store, m.point, socket)).ok(t)
+		"$0" mount "$1" "$2" -o ro; kill -SEGV $("$0" stats "$2" --json | sed -n 's/.*"pid": \(.*\),/\1/p')
+		until "$0" stats "$2" | grep -q restarts; do sleep 0.02; done
+		"$0" unmount "$2"`,
+		binary, m.store, m.point, socket)
+	require.NoError(t, script.Start())
 
 	require.NoError(t, syslog.SetDeadline(time.Now().Add(20*time.Second)))
 	for line := make([]byte, 4096); !bytes.Contains(line, []byte("daemon.(*daemon).serve")); {
 		_, err := syslog.Read(line)
 		require.NoError(t, err)
 	}
+	go func() { _, _ = io.Copy(io.Discard, syslog) }()
+	require.NoError(t, syslog.SetDeadline(time.Time{}))
+	require.NoError(t, script.Wait())
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/gpufs/gpufs/internal/cli/mounting"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/cuda"
+	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/text/errorlines"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/spelling"
@@ -27,7 +28,7 @@ import (
 )
 
 var commands = []func() *cobra.Command{
-	mountCommand, unmountCommand, statsCommand, fsckCommand, compactCommand, benchCommand, duCommand, setCommand,
+	mountCommand, unmountCommand, restartCommand, statsCommand, fsckCommand, compactCommand, benchCommand, duCommand, setCommand,
 	recompressCommand, snapshotCommand, cloneCommand, dedupCommand, importCommand, exportCommand, copyCommand, doctorCommand,
 	featuresCommand, deltaCommand,
 }
@@ -58,6 +59,9 @@ func main() {
 func exit(err error, usageStatus, failureStatus int) {
 	if err == nil {
 		os.Exit(0)
+	}
+	if failed, ok := errors.AsType[*supervisor.ExitError](err); ok {
+		os.Exit(failed.Status)
 	}
 	tellError(err)
 	switch {
@@ -122,7 +126,11 @@ func suggestFlag(command *cobra.Command, err error) error {
 		return err
 	}
 	var names []string
-	command.Flags().VisitAll(func(flag *pflag.Flag) { names = append(names, flag.Name) })
+	command.Flags().VisitAll(func(flag *pflag.Flag) {
+		if !flag.Hidden {
+			names = append(names, flag.Name)
+		}
+	})
 	if nearest := spelling.Nearest(unknown.GetSpecifiedName(), names...); nearest != "" {
 		return fmt.Errorf("%w (did you mean --%s?)", err, nearest)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/gpufs/gpufs/internal/cli/mounting"
 	"github.com/gpufs/gpufs/internal/daemon"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
+	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 )
 
 const optionsHelp = `Mount options, with their defaults in parentheses:
@@ -41,6 +42,7 @@ For a store in S3:
 func mountCommand() *cobra.Command {
 	var optionLists []string
 	var foreground bool
+	var role string
 	command := &cobra.Command{
 		Use:   "mount [STORE] MOUNTPOINT",
 		Short: "Mount a store, creating it if it is missing or empty",
@@ -50,6 +52,9 @@ func mountCommand() *cobra.Command {
 			"  gpufs mount s3://bucket/sets /mnt/x -o ro,cache_size=200G",
 		Args: cobra.RangeArgs(1, 2),
 		RunE: func(c *cobra.Command, args []string) error {
+			if role != "" {
+				return daemon.RunAs(role)
+			}
 			if len(args) == 1 {
 				args = []string{daemon.DefaultSource, args[0]}
 			}
@@ -58,13 +63,15 @@ func mountCommand() *cobra.Command {
 				return err
 			}
 			if foreground {
-				return daemon.Run(config)
+				return mounting.MountInForeground(c.Context(), config)
 			}
 			return mounting.Mount(c.Context(), config)
 		},
 	}
 	command.Flags().StringArrayVarP(&optionLists, "options", "o", nil, "mount options, separated by commas")
 	command.Flags().BoolVarP(&foreground, "foreground", "f", false, "stay in the foreground, and log to standard error")
+	command.Flags().StringVar(&role, supervisor.RoleFlag, "", "")
+	command.Flags().Lookup(supervisor.RoleFlag).Hidden = true
 	_ = command.RegisterFlagCompletionFunc("options", completeOptions) // It fails only for a flag that does not exist.
 	return command
 }

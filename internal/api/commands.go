@@ -9,29 +9,33 @@ type Command[Args, Result any] struct {
 	AllowsSubtree bool
 	// ChangesVolume is set if a read-only mount must refuse the command.
 	ChangesVolume bool
+	// Repeatable is set if the command is brief and may run twice, so that a client sends it again if its daemon goes.
+	Repeatable bool
 }
 
 // The commands.
 var (
 	// Describe does nothing, so its reply has the daemon's Status at once, even while the store is stalled.
-	Describe = Command[None, None]{Name: "describe", AllowsSubtree: true}
+	Describe = Command[None, None]{Name: "describe", AllowsSubtree: true, Repeatable: true}
 	// Measure scans the index, which can take long.
-	Measure = Command[None, Contents]{Name: "measure", AllowsSubtree: true}
+	Measure = Command[None, Contents]{Name: "measure", AllowsSubtree: true, Repeatable: true}
 	// Sync makes all changes durable. It also makes the daemon apply the flags of a remount.
-	Sync = Command[SyncArgs, None]{Name: "sync", AllowsSubtree: true}
+	Sync = Command[SyncArgs, None]{Name: "sync", AllowsSubtree: true, Repeatable: true}
 	// AwaitExit answers once the daemon has closed its store. It fails if not everything was stored.
-	AwaitExit = Command[None, None]{Name: "await-exit", AllowsSubtree: true}
+	AwaitExit = Command[None, None]{Name: "await-exit", AllowsSubtree: true, Repeatable: true}
 	// Check verifies the log, the index and every block.
 	Check = Command[None, CheckReport]{Name: "check"}
 	// Hold commits, and then keeps segments from removal until the client disconnects. An Update releases some earlier.
 	Hold = Command[None, None]{Name: "hold"}
+	// Restart hands the mount to a new daemon. The old one answers, once the new one is serving.
+	Restart = Command[RestartArgs, None]{Name: "restart"}
 
 	Compact    = Command[None, None]{Name: "compact", ChangesVolume: true}
 	Dedup      = Command[TreeArgs, Outcome]{Name: "dedup", ChangesVolume: true}
 	Recompress = Command[TreeArgs, Outcome]{Name: "recompress", ChangesVolume: true}
 	Delta      = Command[DeltaArgs, Outcome]{Name: "delta", ChangesVolume: true}
 
-	ListSnapshots   = Command[None, SnapshotList]{Name: "list-snapshots"}
+	ListSnapshots   = Command[None, SnapshotList]{Name: "list-snapshots", Repeatable: true}
 	CreateSnapshot  = Command[SnapshotArgs, Snapshot]{Name: "create-snapshot", ChangesVolume: true}
 	DeleteSnapshot  = Command[SnapshotArgs, Outcome]{Name: "delete-snapshot", ChangesVolume: true}
 	RestoreSnapshot = Command[SnapshotArgs, Restored]{Name: "restore-snapshot", ChangesVolume: true}
@@ -39,7 +43,7 @@ var (
 	// SetMaxSize stores a cap with the store, and applies it.
 	SetMaxSize = Command[MaxSizeArgs, None]{Name: "set-max-size", ChangesVolume: true}
 
-	ListFeatures   = Command[None, FeatureList]{Name: "list-features"}
+	ListFeatures   = Command[None, FeatureList]{Name: "list-features", Repeatable: true}
 	EnableFeatures = Command[FeatureArgs, FeatureList]{Name: "enable-features", ChangesVolume: true}
 )
 
@@ -53,6 +57,13 @@ type None struct{}
 type SyncArgs struct {
 	// WithMappings makes the daemon first fetch the pages that were written through shared mappings from the kernel.
 	WithMappings bool `json:"with_mappings,omitempty"`
+}
+
+// RestartArgs are the arguments of Restart.
+type RestartArgs struct {
+	// Options are mount options that are added to the present ones. With Replace, they take their place instead.
+	Options []Text `json:"options,omitempty"`
+	Replace bool   `json:"replace,omitempty"`
 }
 
 // TreeArgs name the files and directories that a command works on, with everything under them.

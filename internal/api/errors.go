@@ -24,8 +24,12 @@ const (
 	CodeSubtreeOnly Code = "subtree-only"
 	// CodeNotServing means that the daemon was not in the state Serving, or left it during the command.
 	CodeNotServing Code = "not-serving"
+	// CodeRestarting means that the daemon is handing the mount over, and that the client should send the command again.
+	CodeRestarting Code = "restarting"
+	// CodeNeedsMount means that only a new mount can do what a restart was asked to.
+	CodeNeedsMount Code = "needs-mount"
 	CodeReadOnly   Code = "read-only"
-	// CodeBusy means that a restore found the mount, or the daemon, in use.
+	// CodeBusy means that a restore or a restart found the mount, or the daemon, in use.
 	CodeBusy    Code = "busy"
 	CodeNoSpace Code = "no-space"
 	// CodeDataLost means that the daemon has closed its store, and that some file lacks accepted writes.

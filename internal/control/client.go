@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
@@ -47,14 +48,45 @@ func Do[Args, Result any](ctx context.Context, d *Daemon, command api.Command[Ar
 
 // Pending is a command that the daemon has accepted. The caller must call Wait or Cancel.
 type Pending[Result any] struct {
-	ctx         context.Context
+	ctx context.Context
+	// mu lets Cancel run while Wait replaces the connection.
+	mu          sync.Mutex
 	conn        daemonConn
 	wire        wire
 	stopWatcher func() bool
+	// again starts the command once more. It is nil if that has been done too often.
+	again      func() (*Pending[Result], error)
+	repeatable bool
 }
 
+// maxAttempts limits how often one command is sent, since it may be what makes each daemon crash.
+const maxAttempts = 4
+
 // Start returns once the daemon has accepted a command. The context governs the whole command.
+//
+// The socket outlives a daemon that restarts or crashes, and a connection to it waits for the next daemon. So a command that
+// has had no effect is sent again.
 func Start[Args, Result any](ctx context.Context, d *Daemon, command api.Command[Args, Result], args Args) (*Pending[Result], error) {
+	attempts := 0
+	var attempt func() (*Pending[Result], error)
+	attempt = func() (*Pending[Result], error) {
+		attempts++
+		p, err := startOnce(ctx, d, command, args)
+		switch {
+		case attempts == maxAttempts:
+		case errors.Is(err, errDisconnected):
+			return attempt()
+		case err == nil:
+			p.again, p.repeatable = attempt, command.Repeatable
+		}
+		return p, err
+	}
+	return attempt()
+}
+
+var errDisconnected = fmt.Errorf("%w any more", ErrNoDaemon)
+
+func startOnce[Args, Result any](ctx context.Context, d *Daemon, command api.Command[Args, Result], args Args) (*Pending[Result], error) {
 	encodedArgs, err := json.Marshal(args)
 	if err != nil {
 		return nil, err
@@ -89,7 +121,7 @@ func Start[Args, Result any](ctx context.Context, d *Daemon, command api.Command
 // Wait waits for the end of the command, as Do does.
 func (p *Pending[Result]) Wait(progress Progress) (result Result, status api.Status, err error) {
 	defer p.Cancel()
-	reply, err := p.await(api.Succeeded, progress)
+	reply, err := p.awaitFromAnyDaemon(api.Succeeded, progress)
 	if reply.Status != nil {
 		status = *reply.Status
 	}
@@ -101,8 +133,33 @@ func (p *Pending[Result]) Wait(progress Progress) (result Result, status api.Sta
 
 // Cancel disconnects, which cancels the command if it is still running. It may be called more than once.
 func (p *Pending[Result]) Cancel() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	p.stopWatcher()
 	_ = p.conn.Close() // It may be closed already.
+}
+
+// awaitFromAnyDaemon is await, but follows the mount to its next daemon where that is safe.
+func (p *Pending[Result]) awaitFromAnyDaemon(wanted api.ReplyType, progress Progress) (api.Reply, error) {
+	for {
+		reply, err := p.await(wanted, progress)
+		isGone := errors.Is(err, errDisconnected)
+		if p.again == nil || api.CodeOf(err) != api.CodeRestarting && (!isGone || !p.repeatable) {
+			if isGone {
+				err = fmt.Errorf("%w; the daemon has died during the command, so run that again", err)
+			}
+			return reply, err
+		}
+		next, err := p.again()
+		if err != nil {
+			return api.Reply{}, err
+		}
+		p.mu.Lock()
+		p.stopWatcher()
+		_ = p.conn.Close() // The daemon has closed its end.
+		p.conn, p.wire, p.stopWatcher, p.again = next.conn, next.wire, next.stopWatcher, next.again
+		p.mu.Unlock()
+	}
 }
 
 // await reads replies up to one of the wanted type, or up to a failure.
@@ -115,7 +172,7 @@ func (p *Pending[Result]) await(wanted api.ReplyType, progress Progress) (api.Re
 		case IsNotResponding(err):
 			return reply, err
 		case err != nil:
-			return reply, fmt.Errorf("%w any more (%w)", ErrNoDaemon, err)
+			return reply, fmt.Errorf("%w (%w)", errDisconnected, err)
 		case reply.Error != nil:
 			return reply, reply.Error
 		case reply.Type == wanted:

@@ -119,11 +119,13 @@ func (d *Daemon) introduce() (err error) {
 
 // Describe returns the daemon's present status. It does not wait for the store, and gives up after answerTimeout.
 func (d *Daemon) Describe() (api.Status, error) {
-	pending, err := Start(context.Background(), d, api.Describe, api.None{})
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	pending, err := Start(ctx, d, api.Describe, api.None{})
 	if err != nil {
 		return api.Status{}, err
 	}
-	watchdog := time.AfterFunc(answerTimeout, pending.Cancel)
+	watchdog := time.AfterFunc(answerTimeout, cancel)
 	_, status, err := pending.Wait(nil)
 	if !watchdog.Stop() {
 		err = &NotRespondingError{PID: pending.conn.pid}

@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"io"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
@@ -12,12 +13,13 @@ import (
 const maxSegmentsPerUpdate = api.MaxLineBytes/21 - 2
 
 // Hold keeps a daemon from removing segments, so that this process can read the store while the daemon writes to it. If the
-// daemon exits, the hold ends silently; its user then finds a segment missing only if another writer has removed it.
+// daemon exits or restarts, the hold ends; its user then finds a segment missing only if another writer has removed it.
 // A Hold is not safe for concurrent use.
 type Hold struct {
 	pending *Pending[api.None]
 	// broken is set after a failed write, which may have sent a part of a line.
 	broken bool
+	ended  atomic.Bool
 }
 
 // Hold returns once the daemon has committed and keeps every segment. The caller must call Release.
@@ -26,7 +28,7 @@ func (d *Daemon) Hold(ctx context.Context) (*Hold, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := pending.await(api.Holding, nil); err != nil {
+	if _, err := pending.awaitFromAnyDaemon(api.Holding, nil); err != nil {
 		pending.Cancel()
 		return nil, err
 	}
@@ -35,9 +37,16 @@ func (d *Daemon) Hold(ctx context.Context) (*Hold, error) {
 		return nil, err
 	}
 	// An older daemon keeps sending progress, and ends the hold if nobody reads it.
-	go func() { _, _ = io.Copy(io.Discard, pending.conn.UnixConn) }()
-	return &Hold{pending: pending}, nil
+	h := &Hold{pending: pending}
+	go func() {
+		_, _ = io.Copy(io.Discard, pending.conn.UnixConn)
+		h.ended.Store(true)
+	}()
+	return h, nil
 }
+
+// HasEnded reports whether the daemon has gone, or has been replaced.
+func (h *Hold) HasEnded() bool { return h.ended.Load() }
 
 // KeepOnly lets the daemon remove all segments but the listed ones. It cannot fail: if the list does not reach the daemon,
 // the daemon keeps more than it must, which is safe.

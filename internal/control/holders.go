@@ -18,6 +18,17 @@ func (d *Daemon) IsMountedHere() bool {
 	return found && m.Device == d.Status.Device && m.Source == string(d.Status.Store)
 }
 
+// SharesView reports whether the daemon has this process's mount and pid namespaces, so that its paths and its pid mean the
+// same here.
+func (d *Daemon) SharesView() bool {
+	conn, err := dial(d.socket, d.owner)
+	if err != nil {
+		return false
+	}
+	_ = conn.Close() // Nothing was written to it.
+	return conn.pid == d.Status.PID && mounttable.SharesView(conn.pid)
+}
+
 // WhyStillRunning returns a clause that names what still uses the daemon's filesystem, followed by the cure.
 func (d *Daemon) WhyStillRunning() string {
 	device := d.Status.Device

@@ -8,8 +8,11 @@ import (
 	"iter"
 	"maps"
 	"net"
+	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/store"
@@ -29,7 +32,9 @@ type Server struct {
 	State func() api.State
 
 	handlers map[string]handler
+	// listener accepts from a duplicate of socket. It is nil while the Server is suspended.
 	listener *net.UnixListener
+	socket   *os.File
 	// running is held shared by each command until its last reply is sent, and exclusively by Drain.
 	running sync.RWMutex
 }
@@ -62,7 +67,7 @@ func Handle[Args, Result any](s *Server, command api.Command[Args, Result], run 
 }
 
 // Listen opens the socket for a mount, and closes that of the mount before, if there was one. If the location is empty,
-// clients cannot find the daemon by its store. Calls of Listen must not overlap.
+// clients cannot find the daemon by its store. Calls of Listen, ListenOn and Suspend must not overlap.
 func (s *Server) Listen(m mounttable.Mount, location store.Location) error {
 	name, err := newSocketName(m, location)
 	if err != nil {
@@ -72,12 +77,45 @@ func (s *Server) Listen(m mounttable.Mount, location store.Location) error {
 	if err != nil {
 		return err
 	}
-	if s.listener != nil {
-		err = s.listener.Close()
-	}
+	s.Suspend()
+	_ = s.socket.Close() // It is nil at first.
 	s.listener = listener
 	go s.accept(listener, name)
+	s.socket, err = listener.File()
 	return err
+}
+
+// Socket returns the listening socket, which stays the Server's. While another process holds it open, clients wait instead
+// of failing.
+func (s *Server) Socket() *os.File { return s.socket }
+
+// ListenOn takes over the result of Socket, from an earlier daemon or after Suspend.
+func (s *Server) ListenOn(socket *os.File) error {
+	listener, err := net.FileListener(socket)
+	if err != nil {
+		return err
+	}
+	unixListener, ok := listener.(*net.UnixListener)
+	if !ok {
+		return errors.Join(errors.New("the control socket is no Unix socket"), listener.Close())
+	}
+	raw, err := unixListener.SyscallConn()
+	if err != nil {
+		return err
+	}
+	// Clients are told the pid of the process that last called listen. If this fails, only their messages are affected.
+	_ = raw.Control(func(fd uintptr) { _ = unix.Listen(int(fd), unix.SOMAXCONN) })
+	s.socket, s.listener = socket, unixListener
+	go s.accept(unixListener, unixListener.Addr().String())
+	return nil
+}
+
+// Suspend leaves new connections waiting in the socket.
+func (s *Server) Suspend() {
+	if s.listener != nil {
+		_ = s.listener.Close() // Nothing is written to it.
+		s.listener = nil
+	}
 }
 
 // Drain returns once the running commands have been answered. No command is accepted after it.

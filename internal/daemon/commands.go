@@ -23,6 +23,7 @@ func (d *daemon) registerCommands() {
 	control.Handle(&d.control, api.Describe, d.describe)
 	control.Handle(&d.control, api.AwaitExit, d.awaitExit)
 	control.Handle(&d.control, api.RestoreSnapshot, d.requestRestore)
+	control.Handle(&d.control, api.Restart, d.requestRestart)
 
 	handleOnVolume(d, api.Measure, d.measure)
 	handleOnVolume(d, api.Sync, d.sync)
@@ -43,8 +44,8 @@ func (d *daemon) registerCommands() {
 // volumeCall is what a handler that uses the volume gets.
 type volumeCall struct {
 	*control.Call
-	// ctx ends when the client disconnects or the daemon begins to finish.
-	ctx context.Context
+	// daemonCtx ends when the daemon begins to finish or to hand over, and ctx also when the client disconnects.
+	daemonCtx, ctx context.Context
 	// volume stops waiting when ctx ends. It stays open until the handler returns.
 	volume *volume.Volume
 }
@@ -63,14 +64,19 @@ func handleOnVolume[Args, Result any](d *daemon, command api.Command[Args, Resul
 				return result, err
 			}
 		}
-		ctx, cancel := context.WithCancel(d.ctx)
+		daemonCtx := d.lifecycle.commandsContext()
+		ctx, cancel := context.WithCancel(daemonCtx)
 		defer cancel()
 		defer context.AfterFunc(clientCtx, cancel)()
 
-		result, err = run(volumeCall{call, ctx, d.volume.WithContext(ctx)}, args)
+		result, err = run(volumeCall{call, daemonCtx, ctx, d.volume.WithContext(ctx)}, args)
 		switch {
 		case errors.Is(err, context.Canceled) && d.ctx.Err() != nil:
 			err = api.Errorf(api.CodeNotServing, "the command was cut short, because %s was unmounted; mount it, and try again", d.config.Mountpoint)
+		case errors.Is(err, context.Canceled) && daemonCtx.Err() != nil && command.Repeatable:
+			err = d.notServing(handingOver)
+		case errors.Is(err, context.Canceled) && daemonCtx.Err() != nil:
+			err = api.Errorf(api.CodeNotServing, "the command was cut short by a restart of %s; run it again", d.config.Mountpoint)
 		case errors.Is(err, volume.Errno(syscall.ENOSPC)):
 			err = withCode(api.CodeNoSpace, err)
 		}
@@ -95,6 +101,9 @@ func describeClient(command string, pid int) string {
 }
 
 func (d *daemon) notServing(s state) error {
+	if s == handingOver {
+		return api.Errorf(api.CodeRestarting, "the daemon of %s is restarting; try again", d.config.Mountpoint)
+	}
 	if s == restoring {
 		return api.Errorf(api.CodeNotServing, "a snapshot is being restored in %s; try again afterwards", d.config.Mountpoint)
 	}
@@ -115,6 +124,8 @@ func (d *daemon) awaitExit(ctx context.Context, _ *control.Call, _ api.None) (ap
 	select {
 	case <-ctx.Done():
 		return api.None{}, ctx.Err()
+	case <-d.handedOver:
+		return api.None{}, d.notServing(handingOver)
 	case <-d.closed:
 	}
 	if d.closeErr != nil && d.hasLoss {
@@ -125,7 +136,7 @@ func (d *daemon) awaitExit(ctx context.Context, _ *control.Call, _ api.None) (ap
 
 // measure lets a scan that has begun outlive its client, so that the next client finds the result in the cache.
 func (d *daemon) measure(c volumeCall, _ api.None) (api.Contents, error) {
-	contents, err := d.contents.get(c.ctx, d.volume.WithContext(d.ctx))
+	contents, err := d.contents.get(c.ctx, d.volume.WithContext(c.daemonCtx))
 	return toapi.Contents(contents), err
 }
 

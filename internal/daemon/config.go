@@ -15,6 +15,8 @@ import (
 // DefaultSource is the word that stands for a mountpoint's default store.
 const DefaultSource = "gpufs"
 
+var errBucketOptions = usage.Errorf("cache_dir, cache_size, timeout, lease, grace and poll are for a store in S3; leave them out")
+
 // Config says what a daemon mounts, where and how. It does not depend on the working directory.
 type Config struct {
 	Store          store.Location
@@ -53,7 +55,7 @@ func NewConfig(source, mountpoint string, optionLists []string) (Config, error) 
 	case filepath.Dir(string(c.Store)) == "/dev" && c.Store != "/dev/shm":
 		err = fmt.Errorf("a store is a folder, and not a device such as %s; mount the disk first, and name a folder on it", c.Store)
 	case options.Bucket != mountopt.Defaults().Bucket:
-		err = usage.Errorf("cache_dir, cache_size, timeout, lease, grace and poll are for a store in S3; leave them out")
+		err = errBucketOptions
 	}
 	return c, err
 }

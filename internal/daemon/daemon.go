@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -9,16 +10,20 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
-	systemd "github.com/coreos/go-systemd/v22/daemon"
-
 	"github.com/gpufs/gpufs/fs"
+	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/control/inquiry"
 	"github.com/gpufs/gpufs/internal/daemon/metrics"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
+	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/engine"
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 	"github.com/gpufs/gpufs/internal/text/human"
@@ -28,9 +33,9 @@ import (
 type daemon struct {
 	config Config
 	// user receives the messages for whoever is waiting for the start.
-	user io.Writer
-	// background is set if Spawn started this process.
-	background bool
+	user      io.Writer
+	link      *supervisor.Link
+	inherited inheritance
 
 	lifecycle lifecycle
 	// ctx ends when the daemon enters the state finishing. The context of each command that uses the volume ends with it.
@@ -41,20 +46,33 @@ type daemon struct {
 	log     *slog.Logger
 
 	// The start sets these, and they never change afterwards.
-	store           *store.Opened
-	memory          *volume.Memory
-	engine          *engine.Engine
-	metricsListener net.Listener // nil unless the option metrics is given
+	store  *store.Opened
+	memory *volume.Memory
+	engine *engine.Engine
+	kept   *kept.Memory
+	// These are nil unless the option metrics is given. The listener has a duplicate of the socket.
+	metricsListener net.Listener
+	metricsSocket   *os.File
 
 	// A restore replaces these. The package comment says who may use them.
 	volume *volume.Volume
 	server *fs.Server
 	mount  mounttable.Mount
 
-	control   control.Server
-	restores  chan *restoreRequest
-	contents  contentsCache
-	storedCap storedCap
+	control  control.Server
+	restores chan *restoreRequest
+	// handOvers takes the channel for the result of handOver.
+	handOvers chan chan error
+	// handedOver is closed once the daemon has released the mount to another.
+	handedOver chan struct{}
+	// transition is a semaphore, which a restore or a restart holds.
+	transition chan struct{}
+	contents   contentsCache
+	// lastStatus is the status from just before the hand-over.
+	lastStatus atomic.Pointer[api.Status]
+	// replaceableUntil is nil unless the last daemon or the supervisor has died.
+	replaceableUntil atomic.Pointer[time.Time]
+	storedCap        storedCap
 
 	// closed is closed once everything that can be stored is durable. closeErr and hasLoss are set before that.
 	closed   chan struct{}
@@ -62,14 +80,23 @@ type daemon struct {
 	hasLoss  bool
 }
 
-func newDaemon(config Config, user io.Writer, background bool) *daemon {
+func newDaemon(link *supervisor.Link) (_ *daemon, err error) {
 	d := &daemon{
-		config: config, user: user, background: background,
-		restores: make(chan *restoreRequest), contents: newContentsCache(), closed: make(chan struct{}),
+		user: os.Stderr, link: link, contents: newContentsCache(), closed: make(chan struct{}),
+		restores: make(chan *restoreRequest), handOvers: make(chan chan error), handedOver: make(chan struct{}),
+		transition: make(chan struct{}, 1),
 	}
+	if err := json.Unmarshal(link.State, &d.inherited); err != nil {
+		return nil, fmt.Errorf("cannot read what the supervisor says of the mount: %w", err)
+	}
+	if d.config, err = d.inherited.config(); err != nil {
+		return nil, err
+	}
+	inquiry.TicketKey = d.inherited.TicketKey
 	d.ctx, d.cancelCtx = context.WithCancel(context.Background())
+	d.lifecycle.commands, d.lifecycle.cancelCommands = context.WithCancel(d.ctx)
 	d.registerCommands()
-	return d
+	return d, nil
 }
 
 // run is the whole life of a daemon. It calls ready once the mount works and commands are accepted.
@@ -83,21 +110,26 @@ func (d *daemon) run(ready func()) error {
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	signal.Ignore(syscall.SIGPIPE, syscall.SIGXFSZ)
 
-	if err := d.startUnlessSignalled(signals); err != nil {
+	if err := d.becomeReady(signals); err != nil {
+		d.link.Exiting(err)
 		return err
 	}
 	stopProfile := d.startProfile()
-	d.lifecycle.advance(mounting, serving)
-	if err := d.listen(); err != nil {
-		return errors.Join(err, d.unmountAndClose())
-	}
-	d.log.Info("mounted", "store", d.config.Store, "mountpoint", d.config.Mountpoint, "pid", os.Getpid())
 	d.serveMetrics()
 	warnings.Stop()
 	ready()
-	d.notifySystemd(systemd.SdNotifyReady)
+	go d.restartWhenPoisoned()
 
 	d.closeErr = d.serve(signals)
+	if errors.Is(d.closeErr, errHandedOver) {
+		close(d.handedOver)
+		stopProfile()
+		// The restart ends when the next daemon is serving.
+		d.transition <- struct{}{}
+		<-d.transition
+		d.control.Drain()
+		return nil
+	}
 	// There is no volume if a restore failed to open it again.
 	d.hasLoss = d.volume != nil && d.volume.Loss() != nil
 	if d.closeErr != nil {
@@ -106,14 +138,44 @@ func (d *daemon) run(ready func()) error {
 		d.log.Info("unmounted")
 	}
 	stopProfile()
+	d.link.Exiting(d.closeErr)
 	close(d.closed)
 	d.control.Drain()
 	return d.closeErr
 }
 
+// becomeReady makes the mount or takes it over, and begins to accept commands.
+func (d *daemon) becomeReady(signals chan os.Signal) error {
+	if d.adopts() {
+		if err := d.takeOver(signals); err != nil {
+			return err
+		}
+		d.lifecycle.advance(starting, serving)
+		d.log.Info("restarted", "cause", d.link.Cause, "options", strings.Join(d.config.OptionLists, ","), "pid", os.Getpid())
+		// An error ends the process as a crash would, since the mount must stay for the next daemon.
+		if err := d.control.ListenOn(d.take(controlFile)); err != nil {
+			return err
+		}
+		if !d.inherited.WasWriter && !d.config.Options.ReadOnly() && d.config.Store.AllowsReadersBesideWriter() {
+			// The socket's name must now lead from the store to this daemon.
+			return d.listen()
+		}
+		return d.entrust()
+	}
+	if err := d.startUnlessSignalled(signals); err != nil {
+		return err
+	}
+	d.lifecycle.advance(mounting, serving)
+	if err := d.listen(); err != nil {
+		return errors.Join(err, d.unmountAndClose())
+	}
+	d.log.Info("mounted", "store", d.config.Store, "mountpoint", d.config.Mountpoint, "pid", os.Getpid())
+	return nil
+}
+
 // showStartWarning makes sure that the user sees a warning as soon as it is logged, even if the mount then fails.
 func (d *daemon) showStartWarning(message string) {
-	if d.background {
+	if d.inherited.Background {
 		human.Tell(d.user, "warning: "+message)
 		return
 	}
@@ -121,23 +183,17 @@ func (d *daemon) showStartWarning(message string) {
 	_ = d.logSink.open(false, nil)
 }
 
-// listen opens the control socket. A follower does not keep other processes from using its store, so it cannot be found by
-// the store's name.
+// listen opens a new control socket, and entrusts the mount to the supervisor. A follower does not keep other processes from
+// using its store, so it cannot be found by the store's name.
 func (d *daemon) listen() error {
-	if d.config.Options.ReadOnly() && d.config.Store.AllowsReadersBesideWriter() {
-		return d.control.Listen(d.mount, "")
+	location := d.config.Store
+	if d.config.Options.ReadOnly() && location.AllowsReadersBesideWriter() {
+		location = ""
 	}
-	return d.control.Listen(d.mount, d.config.Store)
-}
-
-// notifySystemd does nothing unless this is the main process of a service.
-func (d *daemon) notifySystemd(state string) {
-	if d.background {
-		return
+	if err := d.control.Listen(d.mount, location); err != nil {
+		return err
 	}
-	if _, err := systemd.SdNotify(false, state); err != nil {
-		d.log.Warn("systemd cannot be reached", "error", err)
-	}
+	return d.entrust()
 }
 
 func (d *daemon) serveMetrics() {
@@ -154,19 +210,31 @@ func (d *daemon) serveMetrics() {
 
 // serve handles the events that change the daemon's state. It returns once the volume is closed.
 func (d *daemon) serve(signals <-chan os.Signal) error {
-	takenOver := d.store.TakenOver()
+	takenOver, lost := d.store.TakenOver(), d.link.Lost()
 	for {
 		select {
 		case <-takenOver:
 			takenOver = nil
 			d.volume.Abandon(fmt.Errorf("another writer has taken %s over", d.config.Store))
 		case <-d.server.Done():
-			d.notifySystemd(systemd.SdNotifyStopping)
 			return d.close()
 		case received := <-signals:
 			d.log.Info("unmounting", "signal", received.String())
-			d.notifySystemd(systemd.SdNotifyStopping)
 			return d.unmountAndClose()
+		case <-lost:
+			lost = nil
+			d.becomeReplaceable()
+			if !d.inherited.Background {
+				d.log.Error("unmounting, because the process of gpufs mount has died")
+				return d.unmountAndClose()
+			}
+			d.log.Error("the supervisor has died; the mount works, but survives neither a restart nor a crash until it is mounted again")
+		case done := <-d.handOvers:
+			err := d.handOver()
+			done <- err
+			if err == nil {
+				return errHandedOver
+			}
 		case request := <-d.restores:
 			if err := d.restore(request); err != nil {
 				d.beginFinishing()
@@ -178,6 +246,7 @@ func (d *daemon) serve(signals <-chan os.Signal) error {
 
 // beginFinishing refuses new commands, and cancels those that are running.
 func (d *daemon) beginFinishing() {
+	d.link.Stopping()
 	d.lifecycle.finish()
 	d.cancelCtx()
 }
@@ -208,10 +277,9 @@ func (d *daemon) unmountAndClose() error {
 // release, so that it never waits for the driver.
 func (d *daemon) close() error {
 	d.beginFinishing()
-	if d.metricsListener != nil {
-		// The next mount may want the port as soon as it has the store.
-		_ = d.metricsListener.Close()
-	}
+	// The next mount may want the port as soon as it has the store.
+	d.link.Drop(d.metricsFile())
+	d.closeMetrics()
 	d.volume.Interrupt()
 	if d.volume.Follows() {
 		// A follower has nothing to store, so it need not wait for the end of an outage.

@@ -2,17 +2,26 @@ package daemon
 
 import (
 	"slices"
+	"syscall"
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 )
 
+// fixedFlags are those of which Linux ignores a change.
+const fixedFlags = syscall.MS_DIRSYNC
+
 // applyRemountFlags passes the flags in the mount table to the FUSE server, because the kernel does not report a remount.
 func (d *daemon) applyRemountFlags() {
+	d.server.SetFlags(d.currentFlags())
+}
+
+func (d *daemon) currentFlags() uintptr {
+	// The server uses only sync and dirsync, which are the same for all mounts of a filesystem.
 	if mounts := mounttable.Of(d.mount.Device); len(mounts) > 0 {
-		// The server uses only sync and dirsync, which are the same for all mounts of a filesystem.
-		d.server.SetFlags(mounts[0].Flags)
+		return mounts[0].Flags
 	}
+	return d.mount.Flags
 }
 
 // isMountedReadOnly reports whether every mount of the volume that the daemon can see is read-only.

@@ -11,6 +11,7 @@ import (
 	"github.com/coreos/go-systemd/v22/journal"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/store"
 )
 
@@ -33,11 +34,14 @@ type logSink struct {
 	store *store.Opened
 	file  *os.File
 	size  int64
+	// shareFile is called with each file that is opened, so that the supervisor can write to it too.
+	shareFile func(*os.File)
 }
 
 // openLog chooses where the daemon log goes, unless that has been chosen, and writes the buffered lines there.
 func (d *daemon) openLog() {
-	if err := d.logSink.open(d.background, d.store); err != nil {
+	d.logSink.shareFile = func(file *os.File) { _ = d.link.Keep(supervisor.Files{logFile: file}) } // Without it, there is syslog.
+	if err := d.logSink.open(d.inherited.Background, d.store); err != nil {
 		d.log.Warn("the log cannot be kept in the store", "error", err)
 	}
 }
@@ -93,6 +97,7 @@ func (l *logSink) openFile() error {
 	l.out, l.file, l.name = file, file, file.Name()
 	l.size, _ = file.Seek(0, io.SeekEnd)
 	sendCrashesTo(file)
+	l.shareFile(file)
 	return nil
 }
 

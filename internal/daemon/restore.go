@@ -16,9 +16,9 @@ import (
 )
 
 // The kernel caches the names, attributes and pages of the files that a restore replaces. So the daemon unmounts, restores
-// and mounts again. It does that within one process, which stays the one that systemd or another supervisor knows.
+// and mounts again. It does that within one process, and then gives the supervisor the new connection.
 
-// restoreRequest passes a restore from its command's goroutine to that of Run.
+// restoreRequest passes a restore from its command's goroutine to that of run.
 type restoreRequest struct {
 	name     string
 	progress volume.Progress
@@ -33,6 +33,10 @@ func (d *daemon) requestRestore(ctx context.Context, call *control.Call, args ap
 		_ = call.Progress(done, total) // The restore goes on without its client.
 		return nil
 	}}
+	if err := d.beginTransition(ctx); err != nil {
+		return api.Restored{}, err
+	}
+	defer d.endTransition()
 	select {
 	case d.restores <- request:
 		err := <-request.done

@@ -11,23 +11,29 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/text/errorlines"
 	"github.com/gpufs/gpufs/internal/text/human"
 )
 
-// A daemon in the background reports on its start through a pipe, which is its descriptor readyDescriptor. The variable
-// readyVariable in its environment says that it has one. It writes the lines that the user should see, and then a last
-// line that starts with endMark. The rest of that line is the error, or is empty if the mount works.
+// A mount in the background reports on its start through a pipe, which is the supervisor's descriptor readyDescriptor. The
+// variable readyVariable in its environment says that it has one, and holds the path of the program. The first daemon writes
+// the lines that the user should see, and then a last line that starts with endMark. The rest of that line is the error, or is
+// empty if the mount works.
 const (
 	readyVariable   = "GPUFS_READY"
 	readyDescriptor = 3
 	endMark         = "\x00"
 )
 
-// Spawn starts a daemon in the background, and returns once it has mounted or failed. It copies the daemon's messages to
+// Spawn starts a supervisor in the background, and returns once it has mounted or failed. It copies the daemon's messages to
 // user. If ctx ends before the mount is ready, the start is cancelled.
 func Spawn(ctx context.Context, config Config, user io.Writer) error {
-	program, err := os.Executable()
+	program, err := supervisor.Program()
+	if err != nil {
+		return err
+	}
+	binary, err := os.Executable()
 	if err != nil {
 		return err
 	}
@@ -39,16 +45,16 @@ func Spawn(ctx context.Context, config Config, user io.Writer) error {
 	if !config.IsDefaultStore {
 		args = append(args, string(config.Store))
 	}
-	child := exec.Command(program, append(args, config.Mountpoint)...)
+	child := exec.Command(binary, append(args, config.Mountpoint)...)
 	child.Args[0] = "gpufs"
 	child.Dir = "/"
-	child.Env = append(os.Environ(), readyVariable+"=1")
+	child.Env = append(os.Environ(), readyVariable+"="+program)
 	child.ExtraFiles = []*os.File{toParent}
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := errors.Join(child.Start(), toParent.Close()); err != nil {
 		return err
 	}
-	// The daemon has a session of its own, so the terminal's signals do not reach it.
+	// The mount has a session of its own, so the terminal's signals do not reach it.
 	stopForwarding := context.AfterFunc(ctx, func() { _ = child.Process.Signal(syscall.SIGTERM) }) // It may have exited.
 	defer stopForwarding()
 
@@ -75,18 +81,26 @@ func Spawn(ctx context.Context, config Config, user io.Writer) error {
 	return fmt.Errorf("the daemon died (%w); mount with -f to see why", err)
 }
 
-// Run makes this process the daemon, and returns once the store is closed. If Spawn started the process, Run reports to it
-// how the start went. The process must exit when Run returns.
-func Run(config Config) error {
-	if os.Getenv(readyVariable) == "" {
-		return newDaemon(config, os.Stderr, false).run(func() {})
+// runDaemon makes this process a daemon, and returns once it has closed the store.
+func runDaemon() error {
+	link, err := supervisor.Attach()
+	if err != nil {
+		return err
 	}
-	syscall.CloseOnExec(readyDescriptor)
-	toParent := os.NewFile(readyDescriptor, "ready")
+	d, err := newDaemon(link)
+	if err != nil {
+		link.Exiting(err)
+		return err
+	}
+	toParent := d.take(readyFile)
+	if toParent == nil {
+		return d.run(func() {})
+	}
+	d.user = toParent
 	// Until the daemon log is open, only the parent can show a crash.
 	sendCrashesTo(toParent)
 	// Writes to the pipe are unchecked, because the outcome is the same whether or not the parent is still there.
-	err := newDaemon(config, toParent, true).run(func() {
+	err = d.run(func() {
 		_, _ = toParent.WriteString(endMark + "\n")
 		_ = toParent.Close()
 	})

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"syscall"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/cuda"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/engine"
@@ -102,6 +102,7 @@ func (d *daemon) bucketOptions() bucket.Options {
 	options.CacheDir, options.CacheSize = given.CacheDir, int64(given.CacheSize)
 	options.Timeout, options.Lease, options.Grace = given.Timeout, given.Lease, given.Grace
 	options.Log = d.log
+	options.Succession = bucket.Succession{Mount: d.inherited.MountID, SupervisorPID: d.link.PID, Continues: d.inherited.WasWriter}
 	options.Waiting = func(why string) { human.Tell(d.user, why) }
 	return options
 }
@@ -118,24 +119,29 @@ func (d *daemon) openStore() (mustCreate bool, err error) {
 		return true, nil
 	case err != nil:
 		return false, err
-	case options.BlockSize != 0 && options.BlockSize != d.store.Superblock.BlockSize:
-		return false, fmt.Errorf("store %s was made with block_size=%dK, which cannot change; leave the option out",
-			d.config.Store, d.store.Superblock.BlockSize>>10)
 	}
-	return false, nil
+	return false, d.checkBlockSize(d.store.Superblock.BlockSize)
+}
+
+func (d *daemon) checkBlockSize(actual int) error {
+	if wanted := d.config.Options.BlockSize; wanted != 0 && wanted != actual {
+		return fmt.Errorf("store %s was made with block_size=%dK, which cannot change; leave the option out", d.config.Store, actual>>10)
+	}
+	return nil
 }
 
 // acquireResources gets the port for metrics, the memory and the engine.
 func (d *daemon) acquireResources() (err error) {
-	options := &d.config.Options
-	if options.Metrics != "" {
-		d.metricsListener, err = net.Listen("tcp", options.Metrics)
-		if err != nil {
-			return fmt.Errorf("cannot serve metrics: %w; choose another address or port", err)
-		}
+	if err := d.bindMetrics(); err != nil {
+		return err
 	}
-	d.memory, err = volume.NewMemory(options.Memory)
-	if err != nil {
+	if d.kept, err = d.takeKeptMemory(); err != nil {
+		return err
+	}
+	if d.memory, err = volume.NewMemory(d.config.Options.Memory); err != nil {
+		return err
+	}
+	if err := d.memory.Keep(d.kept); err != nil {
 		return err
 	}
 	return d.startEngine()
@@ -147,10 +153,20 @@ func (d *daemon) startEngine() (err error) {
 		d.engine = engine.CPUOnly()
 		return nil
 	}
-	d.engine, err = engine.Start(func() (engine.Device, error) {
+	yields := options.Engine == mountopt.EngineAuto
+	open := func() (engine.Device, error) {
 		return gpu.Open(gpu.Options{Device: options.Device, Memory: options.GPUMemory, Pinned: d.memory.BlockBuffers()})
-	}, options.Engine == mountopt.EngineAuto, d.log)
-	if err != nil && options.Engine == mountopt.EngineGPU {
+	}
+	if d.adopts() && !d.link.Standby {
+		// Programs are waiting for the mount.
+		d.engine = engine.StartInBackground(open, yields, d.log)
+		return nil
+	}
+	d.engine, err = engine.Start(open, yields, d.log)
+	// A GPU in exclusive-process mode is free only once the old daemon has exited. The engine tries again by itself.
+	failure, fromDriver := errors.AsType[*cuda.Error](err)
+	isOldDaemons := d.inherited.HadGPU && fromDriver && failure.Code == cuda.DeviceUnavailable
+	if err != nil && !yields && !isOldDaemons {
 		return fmt.Errorf("engine=gpu needs a GPU, but %w; mount with engine=auto or engine=cpu", err)
 	}
 	if err != nil {
@@ -186,13 +202,17 @@ func (d *daemon) openVolume(restoreProgress volume.Progress) error {
 	return nil
 }
 
+func (d *daemon) serverOptions(flags uintptr) fs.Options {
+	options := &d.config.Options
+	return fs.Options{
+		Source: string(d.config.Store), IO: options.IO, AllowOther: options.AllowOther, Flags: flags, Log: d.log,
+		Atime: options.Atime, Memory: options.Memory, Kept: d.kept,
+	}
+}
+
 // mountVolume mounts the open volume. If the kernel refuses the mount, it closes the volume.
 func (d *daemon) mountVolume(flags uintptr) (err error) {
-	options := &d.config.Options
-	d.server, err = fs.Mount(d.volume, d.config.Mountpoint, fs.Options{
-		Source: string(d.config.Store), IO: options.IO, AllowOther: options.AllowOther, Flags: flags, Log: d.log,
-		Atime: options.Atime, Memory: options.Memory,
-	})
+	d.server, err = fs.Mount(d.volume, d.config.Mountpoint, d.serverOptions(flags))
 	if err != nil {
 		return errors.Join(err, d.volume.Close())
 	}
@@ -216,7 +236,7 @@ func (d *daemon) announce(created, hidesFiles bool) {
 	if created {
 		// A mistyped path, or a disk that is not mounted, must not look like a store that has lost its files.
 		d.log.Info("created a new, empty store", "store", location)
-		if d.background {
+		if d.inherited.Background {
 			human.Tell(d.user, "created a new, empty store at "+location)
 		}
 	}

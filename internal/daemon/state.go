@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
 )
@@ -22,6 +24,8 @@ const (
 	serving
 	// restoring means that the daemon unmounts, restores a snapshot and mounts again. Commands are refused meanwhile.
 	restoring
+	// handingOver means that the daemon is letting go of the mount for a restart. Commands are sent on to the next daemon.
+	handingOver
 	// finishing means that the daemon is making everything durable, and will then exit. Commands are refused.
 	finishing
 )
@@ -29,7 +33,7 @@ const (
 // forClients returns the state as the protocol names it. The daemon does not listen before it is serving.
 func (s state) forClients() api.State {
 	switch s {
-	case serving:
+	case serving, handingOver:
 		return api.Serving
 	case restoring:
 		return api.Restoring
@@ -43,8 +47,11 @@ type lifecycle struct {
 	state state
 	// users describes each command that is using the volume.
 	users []string
-	// unused is closed when the last user leaves. It is nil unless awaitUnused is waiting.
+	// unused is closed when the last user leaves. It is nil unless somebody has waited for that.
 	unused chan struct{}
+	// commands ends when the daemon begins to finish or to hand over.
+	commands       context.Context
+	cancelCommands context.CancelFunc
 }
 
 func (l *lifecycle) current() state {
@@ -69,6 +76,28 @@ func (l *lifecycle) finish() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.state = finishing
+}
+
+// beginHandingOver cancels the commands that are using the volume, and lets no other begin.
+func (l *lifecycle) beginHandingOver() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.state = handingOver
+	l.cancelCommands()
+}
+
+// resumeServing undoes beginHandingOver. ctx is the daemon's.
+func (l *lifecycle) resumeServing(ctx context.Context) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.state = serving
+	l.commands, l.cancelCommands = context.WithCancel(ctx)
+}
+
+func (l *lifecycle) commandsContext() context.Context {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.commands
 }
 
 // acquire returns the state. If that is serving, the caller may use the volume, and must call release afterwards,
@@ -99,15 +128,28 @@ func (l *lifecycle) currentUsers() []string {
 	return slices.Clone(l.users)
 }
 
-// awaitUnused returns once no command is using the volume. The caller must have called finish.
-func (l *lifecycle) awaitUnused() {
+// whenUnused returns a channel that is closed once no command is using the volume.
+func (l *lifecycle) whenUnused() <-chan struct{} {
 	l.mu.Lock()
-	if len(l.users) == 0 {
-		l.mu.Unlock()
-		return
-	}
+	defer l.mu.Unlock()
 	unused := make(chan struct{})
-	l.unused = unused
-	l.mu.Unlock()
-	<-unused
+	if len(l.users) == 0 {
+		close(unused)
+	} else {
+		l.unused = unused
+	}
+	return unused
+}
+
+// awaitUnused returns once no command is using the volume. The caller must have called finish.
+func (l *lifecycle) awaitUnused() { <-l.whenUnused() }
+
+// awaitUnusedWithin reports whether a moment came when no command was using the volume.
+func (l *lifecycle) awaitUnusedWithin(timeout time.Duration) bool {
+	select {
+	case <-l.whenUnused():
+		return true
+	case <-time.After(timeout):
+		return false
+	}
 }

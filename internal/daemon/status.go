@@ -19,10 +19,14 @@ func (d *daemon) status() (api.Status, error) {
 		Log: api.Text(d.logSink.destination()), Options: api.Texts(d.config.OptionLists),
 		ReadOnly: options.ReadOnly(), Codec: options.Setting.Codec.String(), Level: options.Setting.Level,
 	}
+	d.describeSupervision(&status)
 	if d.metricsListener != nil {
 		status.Metrics = "http://" + d.metricsListener.Addr().String() + "/metrics"
 	}
 	state := d.lifecycle.acquire(statusUser)
+	if state == handingOver {
+		return *d.lastStatus.Load(), nil
+	}
 	status.State = state.forClients()
 	if state != serving {
 		return status, nil

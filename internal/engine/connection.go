@@ -29,7 +29,7 @@ const idleTimeout = 3 * time.Minute
 const maxStartWait = 30 * time.Second
 
 // remountAdvice is appended to Status.Problem when NeedsRemount is set.
-const remountAdvice = "only a new mount brings the GPU back"
+const remountAdvice = "only a new daemon brings the GPU back, which gpufs restart starts"
 
 var errStillStarting = errors.New("the NVIDIA driver is still starting, or compiling the kernels")
 
@@ -103,6 +103,7 @@ func (e *Engine) stopRetrying(cause error) {
 		return
 	}
 	e.needsRemount = true
+	close(e.poisoned)
 	if e.problem == "" {
 		e.problem = cause.Error()
 	}

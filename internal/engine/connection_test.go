@@ -102,7 +102,7 @@ func TestOnlyFailuresThatNeedANewProcessEndTheRetries(t *testing.T) {
 				require.Equal(t, c.ends, status.NeedsRemount)
 				if c.ends {
 					require.EqualValues(t, 1, opens.Load())
-					require.Regexp(t, `CUDA error \d+; only a new mount brings the GPU back$`, status.Problem)
+					require.Regexp(t, `CUDA error \d+; only a new daemon brings the GPU back, which gpufs restart starts$`, status.Problem)
 				}
 			})
 		})

@@ -58,6 +58,8 @@ type Engine struct {
 	openingOrClosing bool
 	// needsRemount is true once this process can never open the device again.
 	needsRemount bool
+	// poisoned is closed when needsRemount is set. It is nil for an Engine that never uses the GPU.
+	poisoned chan struct{}
 }
 
 type work struct {
@@ -73,13 +75,27 @@ func CPUOnly() *Engine { return &Engine{now: time.Now} }
 // If yields is true, the Engine gives way to the GPU's other users: the CPU takes over while it is faster, a GPU in
 // exclusive-process mode is not used, and Start does not wait long for a slow driver.
 func Start(open func() (Device, error), yields bool, log *slog.Logger) (*Engine, error) {
-	cuda.AvoidExclusive(yields)
-	e := &Engine{open: open, yields: yields, log: log, now: time.Now, retryDelay: firstRetryDelay}
+	e := newEngine(open, yields, log)
 	if yields {
 		return e, e.connectWithin(maxStartWait)
 	}
 	return e, e.connect()
 }
+
+// StartInBackground is Start without the wait. The Engine works on the CPU until the device is open.
+func StartInBackground(open func() (Device, error), yields bool, log *slog.Logger) *Engine {
+	e := newEngine(open, yields, log)
+	_ = e.connectWithin(0) // Status reports the outcome.
+	return e
+}
+
+func newEngine(open func() (Device, error), yields bool, log *slog.Logger) *Engine {
+	cuda.AvoidExclusive(yields)
+	return &Engine{open: open, yields: yields, log: log, now: time.Now, retryDelay: firstRetryDelay, poisoned: make(chan struct{})}
+}
+
+// Poisoned returns a channel that is closed once only a new process can use the GPU.
+func (e *Engine) Poisoned() <-chan struct{} { return e.poisoned }
 
 // sizeOf returns the total plain size of the blocks that need work.
 func sizeOf(blocks []codec.Block, needsWork func(*codec.Block) bool) (size int) {

@@ -107,7 +107,11 @@ def test_a_stalled_or_killed_saver_leaves_the_old_file_and_harms_nobody(mount):
 def test_a_save_that_returned_survives_a_kill_of_the_daemon(mount):
     data = rig.weights(5 * BLOCK)
     rig.write(mount / "file", data)
-    os.kill(mount.stats()["pid"], signal.SIGKILL)
+    stats = mount.stats()
+    # The supervisor must not get to bring the mount back.
+    os.kill(stats["supervisor_pid"], signal.SIGSTOP)
+    os.kill(stats["pid"], signal.SIGKILL)
+    os.kill(stats["supervisor_pid"], signal.SIGKILL)
     subprocess.run(["fusermount3" if os.geteuid() else "umount", "-uz" if os.geteuid() else "-l", mount.path], check=True)
     mount.mount()
     assert rig.read(mount / "file", len(data)) == data.tobytes()

@@ -90,7 +90,7 @@ func checkGPUsOfMounts(mounts []target.OwnMount) (findings []Finding) {
 			continue
 		}
 		f := problem("mount's GPU", fmt.Errorf("the daemon of %s has lost its GPU, and uses the CPU: %s", m.Point, m.Daemon.Status.Engine.Problem))
-		f.Cure += ", so unmount and mount again; if the error returns, look for Xid errors in dmesg"
+		f.Cure += "; if the error returns, look for Xid errors in dmesg"
 		findings = append(findings, f)
 	}
 	return findings

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/gpufs/gpufs/internal/cli/interrupt"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/daemon"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
@@ -66,13 +65,6 @@ func (h MountHelper) Run(ctx context.Context) error {
 		return nil
 	}
 	return Mount(ctx, config)
-}
-
-// Mount starts a daemon in the background, and returns once the mount works. If the user interrupts it, nothing is mounted.
-func Mount(ctx context.Context, config daemon.Config) error {
-	ctx, stop := interrupt.Context(ctx)
-	defer stop()
-	return daemon.Spawn(ctx, config, os.Stderr)
 }
 
 // UnmountHelper holds the arguments of umount.fuse.gpufs.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -11,42 +12,49 @@ import (
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/target"
+	"github.com/gpufs/gpufs/internal/daemon"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
+	"github.com/gpufs/gpufs/internal/sys/mounttable"
 )
 
-// remount changes the flags that the kernel keeps, and refuses any other change. The options include those that mount(8)
-// took from fstab or from the mount table. With fake, it only checks them.
+// remount changes the flags that the kernel keeps, and restarts the daemon if another option changes. The options include those
+// that mount(8) took from fstab or from the mount table. With fake, it only checks them.
 func remount(ctx context.Context, path string, options []string, fake bool) error {
 	t, err := target.FindMounted(path)
 	if err != nil {
 		return err
 	}
 	options = slices.DeleteFunc(options, func(option string) bool {
-		key, _, _ := strings.Cut(option, "=")
-		return slices.Contains([]string{"remount", "user_id", "group_id", "max_read"}, key)
+		key, value, _ := strings.Cut(option, "=")
+		// A relative cache_dir, which comes from fstab, meant another directory when it was first given.
+		isRelative := key == "cache_dir" && !filepath.IsAbs(strings.Trim(value, `"`))
+		return isRelative || slices.Contains([]string{"remount", "user_id", "group_id", "max_read"}, key)
 	})
-	startedWith := api.Strings(t.Daemon.Status.Options)
-	running, err := mountopt.Parse(startedWith)
+	running, wanted, err := parseChange(t, options)
 	if err != nil {
 		return err
 	}
-	wanted, err := mountopt.Parse(append(startedWith, options...))
-	if err != nil {
+	if err := daemon.CheckChange(&running, &wanted); err != nil || fake {
 		return err
 	}
 	flags := wanted.Flags
-	// Two more options are left out of the comparison. A relative cache_dir meant another directory when it was first
-	// given, and create has had its effect.
-	wanted.Flags, wanted.Bucket.CacheDir, wanted.Create = running.Flags, running.Bucket.CacheDir, running.Create
-	switch {
-	case wanted != running, (flags^running.Flags)&unix.MS_DIRSYNC != 0: // Linux would ignore a change of dirsync.
-		return errors.New("a remount changes only ro, nosuid, nodev, noexec and sync; for the rest, unmount and mount again")
-	case running.ReadOnly() && flags&unix.MS_RDONLY == 0:
-		return errors.New("the store was opened read-only; unmount, and mount again without ro")
-	case fake:
-		return nil
+	becomesWriter := running.ReadOnly() && !wanted.ReadOnly()
+	// The option create has had its effect.
+	wanted.Flags, wanted.Create = running.Flags, running.Create
+	if wanted == running && !becomesWriter {
+		return changeFlags(ctx, t, flags)
 	}
-	return changeFlags(ctx, t, flags)
+	return restartWithFlags(ctx, t, api.RestartArgs{Options: api.Texts(options)}, flags)
+}
+
+// parseChange returns the daemon's options, without and with some more.
+func parseChange(t target.Target, more []string) (running, wanted mountopt.Options, err error) {
+	startedWith := api.Strings(t.Daemon.Status.Options)
+	if running, err = mountopt.Parse(startedWith); err != nil {
+		return running, wanted, err
+	}
+	wanted, err = mountopt.Parse(append(startedWith, more...))
+	return running, wanted, err
 }
 
 // remountReadOnly keeps all other flags as they are.
@@ -60,10 +68,23 @@ func remountReadOnly(ctx context.Context, path string) error {
 
 // changeFlags returns once the daemon has applied the new flags, and everything is durable.
 func changeFlags(ctx context.Context, t target.Target, flags uintptr) error {
-	if t.Mount.Owner != 0 {
-		// An ordinary user's daemon can report any owner and mode for a file.
-		flags |= unix.MS_NOSUID | unix.MS_NODEV
+	if err := setKernelFlags(t, flags); err != nil {
+		return err
 	}
+	return applyFlags(ctx, t)
+}
+
+// forcedFlags returns the flags that a mount has whatever its options are.
+func forcedFlags(m mounttable.Mount) uintptr {
+	if m.Owner == 0 {
+		return 0
+	}
+	// An ordinary user's daemon can report any owner and mode for a file.
+	return unix.MS_NOSUID | unix.MS_NODEV
+}
+
+func setKernelFlags(t target.Target, flags uintptr) error {
+	flags |= forcedFlags(t.Mount)
 	// The flags have none about access times, so Linux keeps the one that the mount has.
 	switch err := unix.Mount("", t.Mount.Point, "", flags|unix.MS_REMOUNT, ""); {
 	case errors.Is(err, unix.EBUSY):
@@ -71,6 +92,10 @@ func changeFlags(ctx context.Context, t target.Target, flags uintptr) error {
 	case err != nil:
 		return fmt.Errorf("cannot remount %s: %w; run this as root", t.Mount.Point, err)
 	}
+	return nil
+}
+
+func applyFlags(ctx context.Context, t target.Target) error {
 	_, status, err := target.Do(ctx, t.Daemon, api.Sync, api.SyncArgs{WithMappings: true}, nil)
 	if err != nil {
 		return err

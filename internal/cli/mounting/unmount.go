@@ -1,8 +1,9 @@
-// Package mounting has the client's side of mounting, unmounting and remounting, and the logic of the helpers that
+// Package mounting has the client's side of mounting, unmounting, remounting and restarting, and the logic of the helpers that
 // mount(8) and umount(8) run. It holds no shared state. It writes its warnings to standard error.
 package mounting
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,7 +50,7 @@ func Unmount(ctx context.Context, path string, lazy bool) error {
 	defer exit.Cancel()
 	// The pidfd is opened while the daemon is known to run, so it cannot refer to another process. If it cannot be opened,
 	// Unmount returns a moment before the daemon has exited.
-	pidfd, pidfdErr := unix.PidfdOpen(daemon.Status.PID, 0)
+	pidfd, pidfdErr := openLastProcess(daemon)
 	err = m.Unmount()
 	if err != nil && lazy {
 		err = m.Detach()
@@ -123,7 +124,7 @@ func awaitFinishing(ctx context.Context, daemon *control.Daemon) error {
 		return err
 	}
 	defer exit.Cancel()
-	pidfd, pidfdErr := unix.PidfdOpen(daemon.Status.PID, 0)
+	pidfd, pidfdErr := openLastProcess(daemon)
 	exits, err := explainWait(ctx, daemon, func() (bool, error) { return true, awaitClosed(exit, string(daemon.Status.Mountpoint)) })
 	if exits && pidfdErr == nil {
 		awaitProcess(pidfd)
@@ -193,6 +194,11 @@ func awaitDurable(ctx context.Context, daemon *control.Daemon, exit *control.Pen
 			unmounted.Point, daemon.Status.PID, daemon.WhyStillRunning()))
 	}
 	return false, target.LossIn(status)
+}
+
+// openLastProcess returns a pidfd of the mount's process that exits last.
+func openLastProcess(daemon *control.Daemon) (pidfd int, err error) {
+	return unix.PidfdOpen(cmp.Or(daemon.Status.SupervisorPID, daemon.Status.PID), 0)
 }
 
 // awaitProcess waits for a process to exit. It gives up after a while, because a hung GPU driver can delay the exit for ever.

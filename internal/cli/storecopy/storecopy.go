@@ -102,6 +102,9 @@ func (c *Copy) copyFromWriter(ctx context.Context) (report volume.CopyReport, er
 				hold.KeepOnly(segments)
 				return nil
 			})
+			if hold.HasEnded() && err != nil {
+				err = errors.Join(err, errors.New("the source's daemon has restarted or exited during the copy; run the copy again to resume it"))
+			}
 			return err
 		})
 	})

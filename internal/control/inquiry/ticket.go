@@ -13,13 +13,14 @@ import (
 // ticketName is followed by the name of a control socket.
 const ticketName = policy.XattrPrefix + "ticket."
 
-// ticketKey never leaves the process.
-var ticketKey = []byte(rand.Text())
+// TicketKey is a secret of the daemons of one mount. A daemon that takes a mount over sets it before it serves, so that
+// tickets stay valid.
+var TicketKey = rand.Text()
 
 // TicketFor returns the ticket for a control socket that this process's mount issues. A client that presents it has proved
 // that it can see the mount: the volume's root if atRoot is set, and otherwise some other file.
 func TicketFor(socket string, atRoot bool) string {
-	mac := hmac.New(sha256.New, ticketKey)
+	mac := hmac.New(sha256.New, []byte(TicketKey))
 	mac.Write(fmt.Appendln(nil, atRoot, socket))
 	return hex.EncodeToString(mac.Sum(nil))
 }

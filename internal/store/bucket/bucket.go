@@ -34,7 +34,8 @@ type Options struct {
 	CacheSize int64
 	Log       *slog.Logger
 	// Waiting is called with the reason when opening has to wait for another writer's lease.
-	Waiting func(why string)
+	Waiting    func(why string)
+	Succession Succession
 }
 
 // DefaultOptions returns the default times. The caller must set CacheDir, Log and Waiting.
@@ -84,7 +85,7 @@ func Open(l Location, writable bool, options Options) (*Bucket, error) {
 	if err == nil && writable {
 		err = b.checkFeatures()
 	}
-	if err == nil && writable {
+	if err == nil && writable && !options.Succession.Continues {
 		err = b.checkConditions()
 	}
 	if err != nil {
@@ -189,6 +190,9 @@ func (b *Bucket) start(writable, created bool) (err error) {
 	b.Local = b.local.path
 	b.downloads.init(b.client, b.local.cache)
 	b.running.Store(true)
+	if writable {
+		b.lease.staysWithMount.Store(false)
+	}
 	return nil
 }
 

@@ -31,7 +31,10 @@ func leaseKey(number uint64) string { return blockstore.Name{Kind: "leases", Num
 // lease is the right to write to the store. Its holder renews it three times in each term.
 type lease struct {
 	*client
-	term time.Duration
+	term       time.Duration
+	succession Succession
+	// staysWithMount makes release leave the lease to the mount's next daemon.
+	staysWithMount atomic.Bool
 	// tookOver is set if the previous writer may still be running.
 	tookOver bool
 	// fenced is set by this writer's first commit.
@@ -55,12 +58,14 @@ type lease struct {
 
 // acquireLease returns a lease that is renewed until it is released.
 func acquireLease(c *client, options Options, created bool) (*lease, error) {
-	l := &lease{client: c, term: options.Lease, grace: options.Grace, lost: make(chan struct{})}
+	l := &lease{client: c, term: options.Lease, succession: options.Succession, grace: options.Grace, lost: make(chan struct{})}
+	// If this daemon fails to start, the supervisor starts another.
+	l.staysWithMount.Store(options.Succession.Continues)
 	before, err := l.take(options)
 	if err != nil {
 		return nil, err
 	}
-	l.tookOver = before.exists() && !before.Released
+	l.tookOver = before.exists() && !before.Released && (!before.HandedOver || !l.succession.owns(before.holder))
 	l.keepAlive()
 	if err := l.takeLegacy(options, created, before.exists()); err != nil {
 		l.release()
@@ -71,8 +76,12 @@ func acquireLease(c *client, options Options, created bool) (*lease, error) {
 
 // take waits until the lease is free and replaces it. It returns the previous lease.
 func (l *lease) take(options Options) (before leaseObject, err error) {
+	read := l.readHighest
+	if l.succession.Continues {
+		read = l.readOwn
+	}
 	for range leaseTries {
-		if before, err = l.awaitLease(l.readHighest, options); err != nil {
+		if before, err = l.awaitLease(read, options); err != nil {
 			return before, err
 		}
 		l.inheritGrace(before.holder, options)
@@ -120,7 +129,8 @@ func (l *lease) readHighest() (leaseObject, error) {
 // replace is the compare-and-swap. It returns errCondition if the lease no longer equals before.
 func (l *lease) replace(before leaseObject, released bool) error {
 	key, when, h := before.key, before.unchanged(), thisHolder(l.term, l.grace)
-	h.Released, h.Writes = released, before.Writes+1
+	h.Mount, h.SupervisorPID, h.Writes = l.succession.Mount, l.succession.SupervisorPID, before.Writes+1
+	h.Released, h.HandedOver = released && !l.staysWithMount.Load(), released && l.staysWithMount.Load()
 	if !before.exists() || before.Writes >= writesPerLeaseObject {
 		name, _ := blockstore.ParseName(before.key) // no lease has the number zero
 		key, when, h.Writes = leaseKey(name.Number+1), ifAbsent, 1
@@ -247,7 +257,7 @@ func (l *lease) release() {
 	if l.timer != nil {
 		l.timer.Stop()
 	}
-	if !l.ended {
+	if !l.ended && !l.staysWithMount.Load() {
 		l.releaseLegacy()
 	}
 	if !l.ended && !l.uncertain.Load() && (!l.tookOver || l.fenced.Load()) {

@@ -32,6 +32,10 @@ type holder struct {
 	Writes int `json:"writes"`
 	// Placeholder marks a legacy lease that a newer writer has put there (see lease_legacy.go).
 	Placeholder bool `json:"placeholder,omitempty"`
+	// Mount and SupervisorPID are as in Succession. HandedOver tells the mount's next daemon what Released would.
+	Mount         string `json:"mount,omitempty"`
+	SupervisorPID int    `json:"supervisor_pid,omitempty"`
+	HandedOver    bool   `json:"handed_over,omitempty"`
 }
 
 func thisHolder(term, grace time.Duration) holder {
@@ -61,9 +65,13 @@ func (h holder) hasDied() bool {
 	if h.Machine == "" || h.Machine != thisMachine() {
 		return false
 	}
+	return hasExited(h.PID) && (h.SupervisorPID == 0 || hasExited(h.SupervisorPID))
+}
+
+func hasExited(pid int) bool {
 	// /proc may hide other users' processes, but kill with signal 0 still finds them.
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", h.PID))
-	return errors.Is(syscall.Kill(h.PID, 0), syscall.ESRCH) || bytes.Contains(status, []byte("\nState:\tZ"))
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	return errors.Is(syscall.Kill(pid, 0), syscall.ESRCH) || bytes.Contains(status, []byte("\nState:\tZ"))
 }
 
 // leaseObject is a lease as it was read or written. The zero value means that there is no lease.
@@ -113,7 +121,7 @@ func (c *client) awaitLease(read func() (leaseObject, error), options Options) (
 	first, err := read()
 	// The service gives times in whole seconds.
 	left := seconds(first.Seconds) - max(first.age-time.Second, 0)
-	if err != nil || first.isFree() || left <= 0 {
+	if err != nil || first.isFree() || options.Succession.owns(first.holder) || left <= 0 {
 		return first, err
 	}
 	if left > maxLeaseWait {
