@@ -126,6 +126,8 @@ func (e *Engine) setUp(opener cuda.Opener) (err error) {
 		return context.Cause(e.alive)
 	}
 	if len(e.options.Pinned) > 0 {
+		// Pages cannot be merged once they are pinned.
+		hostmem.Populate(e.options.Pinned)
 		if err := e.context.Pin(e.options.Pinned); err != nil {
 			return err
 		}

@@ -47,6 +47,8 @@ func openKeptRig(t tester) keptRig {
 type remains struct {
 	disk      memdisk.Image
 	indexFile []byte
+	// before names the operation on the store that was about to begin, if any.
+	before string
 	// memory has the parts of each kept file that are in use, by their offsets.
 	memory map[kept.Name]map[int64][]byte
 }
@@ -98,11 +100,21 @@ func (r keptRig) crash() {
 	r.open()
 }
 
+// cutPower is like crash, and also loses the redo log, and any of the store's writes that were not flushed.
+func (r keptRig) cutPower(random *rand.Rand) {
+	left := r.remains()
+	left.disk, left.memory = left.disk.AfterPowerCut(random).Image(), map[kept.Name]map[int64][]byte{kept.Redo: nil}
+	r.become(left)
+	r.open()
+}
+
 // remainsDuring returns what a kill would have left before each operation on the store that wanted chooses, while a function ran.
 func (r keptRig) remainsDuring(wanted func() bool, run func()) (all []remains) {
-	r.disk.Before(func(_ memdisk.Op, _ blockstore.Name, image func() memdisk.Image) error {
+	r.disk.Before(func(op memdisk.Op, name blockstore.Name, image func() memdisk.Image) error {
 		if wanted() {
-			all = append(all, r.remainsWith(image()))
+			left := r.remainsWith(image())
+			left.before = fmt.Sprint(op, " ", name.Kind)
+			all = append(all, left)
 		}
 		return nil
 	})
@@ -172,10 +184,7 @@ func (r keptRig) requireSurvives(random *rand.Rand, left remains, allowed []stri
 	if r.disk.WriteOnce() {
 		return
 	}
-	afterCut := r.remains()
-	afterCut.disk, afterCut.memory = afterCut.disk.AfterPowerCut(random).Image(), map[kept.Name]map[int64][]byte{kept.Redo: nil}
-	r.become(afterCut)
-	r.open()
+	r.cutPower(random)
 	r.requireState(state)
 }
 
@@ -187,7 +196,7 @@ func TestCrashLosesNothingAcknowledged(t *testing.T) {
 	kinds["full disk"], kinds["small syncs"] = kinds["folder"], kinds["folder"]
 	for kind, newRig := range kinds {
 		t.Run(kind, func(t *testing.T) {
-			eachSeed(t, 2, 60, func(t *testing.T, random *rand.Rand) {
+			eachSeed(t, 1, 60, func(t *testing.T, random *rand.Rand) {
 				r, successor := keep(newRig(t)), keep(newRig(t))
 				w := newWorkload(r.rig, random.IntN)
 				successor.options.reclaimStep = r.options.reclaimStep

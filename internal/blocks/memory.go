@@ -1,6 +1,7 @@
 package blocks
 
 import (
+	"sync/atomic"
 	"fmt"
 
 	"github.com/gpufs/gpufs/codec"
@@ -31,6 +32,8 @@ type Memory struct {
 
 	cache, scratch []byte
 	mapping        []byte // all of the above
+	// populated is how many bytes of the write buffers WillFill has asked for.
+	populated atomic.Int64
 }
 
 // NewMemory maps the buffers. A page costs nothing until it is used.
@@ -60,6 +63,19 @@ func (m *Memory) Keep(k *kept.Memory) error {
 	}
 	m.Kept = k
 	return nil
+}
+
+// WillFill comes before the first use of the write buffers up to an offset. It gives kept buffers the huge pages that private ones
+// get when they are first touched, at the cost of two system calls for each in the life of the process.
+func (m *Memory) WillFill(end int) {
+	from := m.populated.Load()
+	if int64(end) <= from || m.Kept == nil {
+		return
+	}
+	to := min((end+hostmem.HugePageSize-1)/hostmem.HugePageSize*hostmem.HugePageSize, len(m.WriteBuffers))
+	if m.populated.CompareAndSwap(from, int64(to)) {
+		hostmem.Populate(m.WriteBuffers[from:to])
+	}
 }
 
 // PlainBuffers returns the memory that holds uncompressed blocks: the write buffers, the cache and the bases.

@@ -16,7 +16,7 @@ import (
 // commit, in case the power fails first.
 
 // maxRedoBytes bounds the time that a replay takes, however large the memory budget is.
-const maxRedoBytes = 32 << 20
+const maxRedoBytes = 16 << 20
 
 // redoBytes is the size of an epoch's records at which it is committed early.
 func (m *Manager) redoBytes() int64 {

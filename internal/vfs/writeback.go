@@ -94,8 +94,11 @@ func (w *writeback) takeBuffers(ctx context.Context, count int, claim func(conte
 	buffers, err := w.waitForBuffers(ctx, count)
 	if err != nil {
 		w.txn.Claims.ReleasePayloads(bytes)
+		return nil, err
 	}
-	return buffers, err
+	// The last buffer is the highest.
+	w.txn.Blocks.Memory.WillFill((w.buffers.NumberOf(buffers[count-1]) + 1) * cap(buffers[0]))
+	return buffers, nil
 }
 
 func (w *writeback) waitForBuffers(ctx context.Context, count int) ([][]byte, error) {

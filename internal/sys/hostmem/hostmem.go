@@ -34,6 +34,22 @@ func Replace(memory []byte, file *os.File) error {
 	return nil
 }
 
+// HugePageSize is the usual size of a huge page.
+const HugePageSize = 2 << 20
+
+// Populate backs memory with huge pages now, and leaves its contents as they are. Most systems give shared memory none by
+// themselves. It is only a hint, and does nothing before Linux 6.1, or for pages that are pinned.
+func Populate(memory []byte) {
+	start := -int(uintptr(unsafe.Pointer(unsafe.SliceData(memory)))) & (HugePageSize - 1)
+	for ; start+HugePageSize <= len(memory); start += HugePageSize {
+		page := memory[start:][:HugePageSize]
+		// The kernel does not collapse a range that is all holes.
+		if unix.Madvise(page[:1], unix.MADV_POPULATE_WRITE) != nil || unix.Madvise(page, unix.MADV_COLLAPSE) != nil {
+			return
+		}
+	}
+}
+
 // Unmap frees a buffer that Map returned. It panics if it is given any other slice.
 func Unmap(memory []byte) {
 	if err := unix.Munmap(memory); err != nil {
