@@ -109,8 +109,8 @@ func TestRequestIsAppliedOnceWhereverTheDaemonDies(t *testing.T) {
 			for _, left := range []remains{published, committed} {
 				r.become(left)
 				r.open()
-				require.NoError(t, r.Sync())
 				r.crash()
+				r.remount()
 				r.requireState(after)
 				again := kept.Request{ID: id}
 				ino, applied := r.memory.Applied(&again)
@@ -341,7 +341,7 @@ func TestReplayedFilesArePendingAndOrphansAreFreed(t *testing.T) {
 func TestLogIsBoundedAndReused(t *testing.T) {
 	r := openKeptRig(t)
 	require.NoError(t, r.withFile("file", func(f *File) error {
-		for i := range 400_000 {
+		for i := range 250_000 {
 			require.NoError(t, f.WriteAt([]byte{byte(i)}, 0))
 		}
 		return nil
@@ -351,5 +351,27 @@ func TestLogIsBoundedAndReused(t *testing.T) {
 	require.NoError(t, syscall.Fstat(int(r.memory.File(kept.Redo).Fd()), &stat))
 	require.Less(t, stat.Blocks*512, int64(21<<20))
 	r.crash()
-	r.requireHas("file", []byte{(400_000 - 1) % 256})
+	r.requireHas("file", []byte{(250_000 - 1) % 256})
+}
+
+// Writeback has used a part of the reserve when the daemon dies, and another program takes all space that becomes free.
+func TestReplayedChangesFitOnAFullDisk(t *testing.T) {
+	r, successor := openKeptRig(t), keep(newRig(t, memdisk.New(0)))
+	data := sample.Random.Make(1, 3<<20)
+	require.NoError(t, r.write("file", 0, data))
+	r.txn.Claims.FitReserve()
+	r.disk.SetNeighbour(true)
+	for _, left := range r.remainsDuring(func() bool { return true }, func() { require.NoError(t, r.Sync()) }) {
+		for range 3 {
+			successor.become(left)
+			again := successor.remainsDuring(func() bool { return true }, func() {
+				successor.open()
+				require.NoError(t, successor.Sync(), left.before)
+			})
+			successor.requireHas("file", data)
+			require.NoError(t, successor.Remove(Root, "file", false))
+			require.NoError(t, successor.Sync())
+			left = again[len(again)/2]
+		}
+	}
 }

@@ -21,6 +21,7 @@ const (
 	receiptsBytes = receiptCount * int(unsafe.Sizeof(receipt{}))
 )
 
+// receipt keeps its layout in all versions, since a request that was sent again may still be waiting in the kernel at a restart.
 type receipt struct {
 	// request is zero in a free receipt, and has confirmedBit set in one that is no longer a draft.
 	request atomic.Uint64
@@ -33,7 +34,7 @@ const confirmedBit = 1 << 63
 
 // Request identifies a request to the volume, for as long as it is being served. One goroutine at a time may use it.
 type Request struct {
-	// ID is below 1<<63, and is never used twice with one Memory. A request whose ID is zero gets no receipt.
+	// ID is below 1<<63, and is never used twice on one connection. A request whose ID is zero gets no receipt.
 	ID      uint64
 	receipt *receipt
 }
@@ -126,5 +127,5 @@ func (m *Memory) RecoverReceipts(isLogged func(id uint64) bool) {
 	}
 }
 
-// DropReceipts is for a volume whose uncommitted changes are lost, or that has no requests in progress.
+// DropReceipts is for a volume whose uncommitted changes are lost, and for a new connection, whose ids start again.
 func (m *Memory) DropReceipts() error { return m.Clear(receipts, 0) }

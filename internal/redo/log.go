@@ -2,7 +2,6 @@ package redo
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"hash/crc32"
 	"sync"
@@ -45,7 +44,7 @@ const (
 	// formatClosed lasts until the first record, so a daemon that dies before it has changed anything can be followed by any other.
 	formatClosed = 0x676673_636c6f7365
 	// formatOpen must change with the layout of the header or of a record.
-	formatOpen = 0x676673_7265646f01
+	formatOpen = 0x676673_7265646f02
 )
 
 // position says which commit is the last durable one, and which regions have the changes since.
@@ -215,7 +214,7 @@ func (l *Log) Empty() error {
 		return nil
 	}
 	l.header.format.Store(formatClosed)
-	if err := errors.Join(l.config.Memory.Clear(kept.Redo, headerBytes), l.config.Memory.DropReceipts()); err != nil {
+	if err := l.config.Memory.Clear(kept.Redo, headerBytes); err != nil {
 		return fmt.Errorf("cannot free the memory of the redo log: %w", err)
 	}
 	return nil

@@ -67,12 +67,7 @@ func parse(records []byte, buffers, blockSize int, each func(*Op) error) error {
 func (p *parser) fields(op *Op) {
 	switch op.Kind {
 	case Inode:
-		op.Ino, op.Deleted, op.Reclaiming = p.ino(), p.bool(), p.bool()
-		op.Inode = index.Inode{
-			Mode: p.uint32(), Links: p.uint32(), UID: p.uint32(), GID: p.uint32(), Device: p.uint32(), Size: p.size(),
-			XattrListBytes: p.size(), Parent: p.ino(), LastOffset: p.uint(), Flags: index.InodeFlags(p.uint32()), Target: p.text(),
-			Atime: p.time(), Mtime: p.time(), Ctime: p.time(), Birth: p.time(),
-		}
+		p.inode(op)
 	case SetEntry, DeleteEntry:
 		op.Ino, op.Entry = p.ino(), index.Entry{Ino: p.ino(), Type: p.uint32(), Offset: p.uint(), Name: p.text()}
 	case SetXattr:
@@ -134,12 +129,23 @@ func (p *parser) buffer() int    { return int(p.upTo(uint64(p.buffers - 1))) }
 func (p *parser) offset() int    { return int(p.upTo(uint64(p.blockSize))) }
 func (p *parser) text() string   { return string(p.bytes()) }
 
-func (p *parser) time() time.Time {
-	return time.Unix(int64(p.uint()), int64(p.upTo(uint64(time.Second-1))))
+func (p *parser) inode(op *Op) {
+	var f fixedInode
+	copy(f.bytes(), p.take(uint64(len(f.bytes()))))
+	p.require(f.size >= 0 && f.xattrListBytes >= 0)
+	op.Ino, op.Deleted, op.Reclaiming = f.ino, p.bool(), p.bool()
+	op.Inode = index.Inode{
+		Mode: f.mode, Links: f.links, UID: f.uid, GID: f.gid, Device: f.device, Size: f.size, XattrListBytes: f.xattrListBytes,
+		Parent: f.parent, LastOffset: f.lastOffset, Flags: f.flags, Target: p.text(),
+	}
+	for i, t := range timesOf(&op.Inode) {
+		*t = time.Unix(f.seconds[i], int64(f.nanoseconds[i]))
+	}
 }
 
-func (p *parser) bytes() []byte {
-	length := p.uint()
+func (p *parser) bytes() []byte { return p.take(p.uint()) }
+
+func (p *parser) take(length uint64) []byte {
 	if !p.require(length <= uint64(len(p.rest))) {
 		return nil
 	}

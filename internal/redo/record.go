@@ -3,6 +3,7 @@ package redo
 import (
 	"encoding/binary"
 	"time"
+	"unsafe"
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
@@ -74,11 +75,35 @@ func (r *Record) Inode(ino index.Ino, n *index.Inode, deleted, reclaiming bool) 
 	if r == nil {
 		return
 	}
-	r.begin(Inode).uint(uint64(ino), bit(deleted), bit(reclaiming), uint64(n.Mode), uint64(n.Links), uint64(n.UID), uint64(n.GID),
-		uint64(n.Device), uint64(n.Size), uint64(n.XattrListBytes), uint64(n.Parent), n.LastOffset, uint64(n.Flags)).text(n.Target)
-	for _, t := range [...]*time.Time{&n.Atime, &n.Mtime, &n.Ctime, &n.Birth} {
-		r.uint(uint64(t.Unix()), uint64(t.Nanosecond()))
+	fixed := fixedInode{
+		ino: ino, parent: n.Parent, size: n.Size, xattrListBytes: n.XattrListBytes, lastOffset: n.LastOffset,
+		mode: n.Mode, links: n.Links, uid: n.UID, gid: n.GID, device: n.Device, flags: n.Flags,
 	}
+	for i, t := range timesOf(n) {
+		fixed.seconds[i], fixed.nanoseconds[i] = t.Unix(), uint32(t.Nanosecond())
+	}
+	r.bytes = append(r.begin(Inode).bytes, fixed.bytes()...)
+	r.uint(bit(deleted), bit(reclaiming)).text(n.Target)
+}
+
+// fixedInode is copied into a record as it lies in memory. Nearly every change has an inode, and encoding each field would double
+// the cost of a record.
+type fixedInode struct {
+	ino, parent                   index.Ino
+	size, xattrListBytes          int64
+	lastOffset                    uint64
+	seconds                       [4]int64
+	nanoseconds                   [4]uint32
+	mode, links, uid, gid, device uint32
+	flags                         index.InodeFlags
+}
+
+func (f *fixedInode) bytes() []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(f)), unsafe.Sizeof(*f))
+}
+
+func timesOf(n *index.Inode) [4]*time.Time {
+	return [4]*time.Time{&n.Atime, &n.Mtime, &n.Ctime, &n.Birth}
 }
 
 // SetEntry adds or replaces a directory entry.

@@ -67,6 +67,7 @@ func (m *Mount) Begin(kernelHas func(ino uint64) bool) {
 	switch {
 	case m.marker == nil:
 	case !m.isMounted.Swap(true):
+		m.fs.txn.Report("dropping the receipts of an earlier mount", m.fs.blocks.Memory.Kept.DropReceipts())
 		m.marker.Add(0)
 	case m.fs.nodes.lastInherited.CompareAndSwap(math.MaxUint64, m.fs.lastIno.Load()) && m.fs.txn.CheckWritable() == nil:
 		m.fs.restoreAllocations()
