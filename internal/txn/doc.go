@@ -18,6 +18,7 @@
 // Callers of Sync that arrive during a commit all share the next one. The index file follows later (indexfile.go).
 //
 // An epoch that has only small writes can be made durable in part, without a commit, through the intent log (intents.go).
+// If only the daemon dies, the redo log brings back the epochs that were not committed (redo.go).
 //
 // # Invariants
 //
