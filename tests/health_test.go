@@ -226,3 +226,29 @@ func TestBucketRequestsCacheHitsAndJobsAreCounted(t *testing.T) {
 	require.NoError(t, check.Wait())
 	page.await(`running_jobs{kind="fsck"}`, 0)
 }
+
+func TestRestartsAreCountedAndWatchingGoesOn(t *testing.T) {
+	m := mounted(t, "metrics=0", "engine=cpu")
+	m.setCap("64M")
+	output, err := os.Create(filepath.Join(tempDir(t), "output"))
+	require.NoError(t, err)
+	watch := m.command("stats", m.point, "--watch", "--json", "--interval=0.01")
+	watch.Stdout = output
+	require.NoError(t, watch.Start())
+	awaitLine := func(text string) { eventually(t, func() bool { return countInFile(t, output.Name(), text) > 0 }) }
+	awaitLine(`"requested":0`)
+	m.restart()
+	awaitLine(`"requested":1`)
+	m.crash(syscall.SIGKILL)
+	awaitLine(`"crash":1`)
+
+	m.write("file", []byte("data"))
+	page := m.metricsPage()
+	require.EqualValues(t, 1, page.get(`restarts_total{cause="requested"}`))
+	require.EqualValues(t, 1, page.get(`restarts_total{cause="crash"}`))
+	require.EqualValues(t, 1, page.get(`request_duration_seconds_count{operation="write"}`))
+	require.EqualValues(t, 64<<20, page.get("max_size_bytes"))
+	require.Regexp(t, `(?m)^restarts +1 crash, 1 requested$`, m.run("stats", m.point).ok(t))
+	m.unmount()
+	require.NoError(t, watch.Wait())
+}

@@ -57,7 +57,7 @@ func (w watch) run(daemons []*control.Daemon) error {
 		elapsed := time.Since(lastTick)
 		lastTick = lastTick.Add(elapsed)
 		for _, d := range slices.Clone(daemons) {
-			status, err := d.Describe()
+			status, err := describeAcrossRestarts(d)
 			if err != nil || status.State != api.Serving {
 				human.Tell(os.Stderr, whyNotWatched(string(d.Status.Mountpoint), err))
 				daemons = slices.DeleteFunc(daemons, func(other *control.Daemon) bool { return other == d })
@@ -80,6 +80,21 @@ func (w watch) run(daemons []*control.Daemon) error {
 		}
 	}
 	return nil
+}
+
+// describeAcrossRestarts waits for the next daemon if the mount is between two.
+func describeAcrossRestarts(d *control.Daemon) (api.Status, error) {
+	const maxGap = 10 * time.Second
+	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
+		status, err := d.Describe()
+		if err == nil && status.State == api.Serving || control.IsNotResponding(err) || time.Since(start) > maxGap {
+			return status, err
+		}
+		m, found, _ := mounttable.At(string(d.Status.Mountpoint)) // Without a mount table, no mount is found.
+		if !found || m.Device != d.Status.Device || m.IsStale() {
+			return status, err
+		}
+	}
 }
 
 // whyNotWatched explains why a daemon no longer gives figures. err is the error of the last request to it, if any.
