@@ -57,6 +57,10 @@ func TestMain(m *testing.M) {
 		exitOnError(serveSharedFront(os.Args[2], os.Args[3]))
 		return
 	}
+	if len(os.Args) == 3 && os.Args[1] == workloadArgument {
+		exitOnError(runWorkload(os.Args[2]))
+		return
+	}
 	exitOnError(setUp())
 	defer func() { _ = os.RemoveAll(scratch) }()
 	defer func() { stopS3Server() }()
