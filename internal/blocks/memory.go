@@ -1,8 +1,8 @@
 package blocks
 
 import (
-	"sync/atomic"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/kept"

@@ -59,7 +59,8 @@ func (r *Record) uint(values ...uint64) *Record {
 }
 
 func (r *Record) text(v string) *Record {
-	r.bytes = append(r.uint(uint64(len(v))).bytes, v...)
+	r.uint(uint64(len(v)))
+	r.bytes = append(r.bytes, v...)
 	return r
 }
 
@@ -82,7 +83,8 @@ func (r *Record) Inode(ino index.Ino, n *index.Inode, deleted, reclaiming bool) 
 	for i, t := range timesOf(n) {
 		fixed.seconds[i], fixed.nanoseconds[i] = t.Unix(), uint32(t.Nanosecond())
 	}
-	r.bytes = append(r.begin(Inode).bytes, fixed.bytes()...)
+	r.begin(Inode)
+	r.bytes = append(r.bytes, fixed.bytes()...)
 	r.uint(bit(deleted), bit(reclaiming)).text(n.Target)
 }
 
