@@ -83,8 +83,8 @@ func TestRequestIsAppliedOnceWhereverTheDaemonDies(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := openKeptRig(t)
 			r.put("old", sample.Text.Make(1, 3*testBlock))
-			// These three blocks stay open.
-			for number := range int64(3) {
+			// Closing a file submits its last block. The others stay open.
+			for number := int64(3); number >= 0; number-- {
 				require.NoError(t, r.write("open", number*testBlock, sample.Random.Make(uint64(number), 100)))
 			}
 			before, err := stateOf(r.Volume)
