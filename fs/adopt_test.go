@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -167,6 +169,31 @@ func TestARequestThatACrashInterruptsTakesEffectOnce(t *testing.T) {
 		again := supervise(t, daemonSettings{IO: IOAuto, Store: s.Store})
 		requireText(t, again.path("a"), "b\x00")
 		requireText(t, again.path("link"), "short"+long)
+	})
+}
+
+func TestADaemonThatIsKilledInsideANotificationIsFreedByTheNext(t *testing.T) {
+	eachKernel(t, func(t *testing.T, s *supervisor) {
+		file, old := s.open("file", os.O_RDWR|os.O_CREATE), "/proc/"+strconv.Itoa(s.daemon.Process.Pid)
+		s.command("withhold replies")
+		result := make(chan error, 1)
+		go func() {
+			// The kernel keeps a partly written page locked until the reply.
+			_, err := file.WriteString("part")
+			result <- err
+		}()
+		s.command("await change")
+		s.command("drop pages")
+		require.Eventually(t, func() bool {
+			return slices.ContainsFunc(must(filepath.Glob(old+"/task/*/stat")), func(path string) bool {
+				stat, _ := os.ReadFile(path)
+				return strings.Contains(string(stat), "(gpufs-notify) D")
+			})
+		}, patience, time.Millisecond)
+		s.crash()
+		require.NoError(t, receive(t, result))
+		requireContent(t, file, "part")
+		require.Eventually(t, func() bool { return unix.Access(old, unix.F_OK) != nil }, patience, time.Millisecond)
 	})
 }
 

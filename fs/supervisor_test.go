@@ -137,6 +137,8 @@ func obey(s *Server, command string) (state daemonState) {
 		for stacks := make([]byte, 1<<20); !strings.Contains(string(stacks[:runtime.Stack(stacks, true)]), "unansweredReceipts).add"); {
 			time.Sleep(time.Millisecond)
 		}
+	case "drop pages":
+		go s.WriteDirtyPages()
 	case "sync":
 		check(f.volume.Sync())
 	case "fail":
