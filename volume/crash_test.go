@@ -200,6 +200,8 @@ func TestCrashLosesNothingAcknowledged(t *testing.T) {
 				r, successor := keep(newRig(t)), keep(newRig(t))
 				w := newWorkload(r.rig, random.IntN)
 				successor.options.reclaimStep = r.options.reclaimStep
+				// A bucket's lease tells a daemon that the last one has crashed.
+				successor.store.TookOver = kind == "bucket"
 				if kind == "full disk" {
 					w.withNeighbour()
 					successor.store.indexRoom = w.store.indexRoom
