@@ -311,7 +311,8 @@ func TestLeasePassesOnWithoutAGapOrAWait(t *testing.T) {
 }
 
 func TestOutageRefusesARestartAndDelaysARecovery(t *testing.T) {
-	m, p := onBucket(t, newBucketStore(t))
+	// With a short timeout the supervisor tries again, and with a long one the daemon itself does.
+	m, p := onBucket(t, newBucketStore(t), fmt.Sprint("timeout=", rounds(1, 300)))
 	m.start().write("file", []byte("acknowledged"))
 	pid := m.daemonPID()
 	var refused atomic.Int64
@@ -349,7 +350,9 @@ func TestCopyAcrossARestartIsRightOrSaysSo(t *testing.T) {
 	m.run("compact", m.point).ok(t)
 	release()
 
-	if copying.Wait() == nil {
+	err := copying.Wait()
+	t.Log("the copy has ended with:", err, output.String())
+	if err == nil {
 		backup.start().requireHas("file", data)
 		return
 	}
