@@ -214,7 +214,9 @@ func TestPackageUpgradeRestartsItsMountsAndNeverFails(t *testing.T) {
 
 func TestOnlyTheOwnerAndRootMayRestart(t *testing.T) {
 	result := onMachine(t, withHelpers+`
-		gpufs mount store /mnt/x; fails as_nobody gpufs restart /mnt/x; gpufs unmount /mnt/x
+		gpufs mount store /mnt/x; fails as_nobody gpufs restart /mnt/x
+		unshare --mount gpufs restart /mnt/x; fails unshare --mount gpufs restart /mnt/x -o metrics=0
+		gpufs unmount /mnt/x
 
 		as_nobody mkdir mine; as_nobody gpufs mount store mine
 		pid() { as_nobody gpufs stats mine --json | sed -n 's/.*"pid": \(.*\),/\1/p'; }
@@ -231,6 +233,7 @@ func TestOnlyTheOwnerAndRootMayRestart(t *testing.T) {
 	result.ok(t)
 	require.Contains(t, result.stderr, "belongs to another user")
 	require.Contains(t, result.stderr, "only root")
+	require.Contains(t, result.stderr, "own mount namespace")
 }
 
 func TestCommandsWaitThroughRestartsAndTheStoreStaysLocked(t *testing.T) {
@@ -299,6 +302,7 @@ func TestLeasePassesOnWithoutAGapOrAWait(t *testing.T) {
 		server.ServeHTTP(w, r)
 	}))
 	requireAppends(t, file, "one ")
+	requireFailure(t, m.run("restart", m.point, "-o", "cache_dir="+m.path("cache")), "within the mount")
 	m.restart("cache_size=32M", "cache_dir="+tempDir(t))
 	requireAppends(t, file, "two ")
 	m.crash(syscall.SIGKILL)

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
 
 // inForeground mounts with -f, and returns the supervisor. Its standard error may be read once it has exited.
@@ -74,6 +76,7 @@ func TestMountAfterAKillWorksOnce(t *testing.T) {
 		"at once":           func(*mount) {},
 		"after recovery":    func(m *mount) { m.daemonPID() },
 		"after lazy umount": func(m *mount) { execute(m.t, exec.Command("fusermount3", "-uz", m.point)).ok(m.t) },
+		"after unmount":     func(m *mount) { m.run("unmount", m.point).ok(m.t) },
 		"with another flag": func(m *mount) { m.options = append(m.options, "dirsync") },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -187,4 +190,40 @@ func TestRestoredMountStillRestartsAndSurvives(t *testing.T) {
 	m.restart()
 	m.requireHas("file", []byte("then"))
 	m.requireHas("other", []byte("acknowledged"))
+}
+
+// The daemon's notification waits for a page that a stalled read has locked, so SIGKILL does not end its thread.
+func TestDaemonThatLingersInANotificationIsReplaced(t *testing.T) {
+	m, p := onBucket(t, newBucketStore(t), "io=cached")
+	data := sample.Random.Make(1, blockSize)
+	m.start().write("file", data)
+	m.unmount()
+	m.forgetLocalState()
+	m.mount()
+	file, pid := m.open("file", os.O_RDWR), m.daemonPID()
+	stall, arrived, release := holdBack()
+	defer release()
+	p.inject(only(http.MethodGet, "/segments/", stall))
+	read := make(chan error, 1)
+	got := make([]byte, len(data))
+	go func() {
+		_, err := file.ReadAt(got, 0)
+		read <- err
+	}()
+	<-arrived
+	compact := m.command("compact", m.point)
+	require.NoError(t, compact.Start())
+	eventually(t, func() bool {
+		threads := execute(t, exec.Command("ps", "-Lo", "state=,comm=", "-p", fmt.Sprint(pid))).ok(t)
+		return strings.Contains(threads, "D gpufs-notify")
+	})
+
+	require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
+	require.NotEqual(t, pid, m.daemonPID())
+	require.NotEmpty(t, processStat(pid)[0], "the old daemon still lingers")
+	release()
+	require.NoError(t, <-read)
+	require.Equal(t, data, got)
+	require.Error(t, compact.Wait())
+	eventually(t, func() bool { return processStat(pid)[0] == "" })
 }

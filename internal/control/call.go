@@ -16,6 +16,8 @@ import (
 type Call struct {
 	// ClientPID is zero if the client is in a pid namespace that the daemon cannot see.
 	ClientPID int
+	// SharesView is set if the client has the daemon's mount namespace and root directory.
+	SharesView bool
 
 	conn    *net.UnixConn
 	updates chan api.Update // holds the newest update that the handler has not taken

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
@@ -57,6 +58,7 @@ type Pending[Result any] struct {
 	// again starts the command once more. It is nil if that has been done too often.
 	again      func() (*Pending[Result], error)
 	repeatable bool
+	cancelled  atomic.Bool
 }
 
 // maxAttempts limits how often one command is sent, since it may be what makes each daemon crash.
@@ -135,6 +137,7 @@ func (p *Pending[Result]) Wait(progress Progress) (result Result, status api.Sta
 func (p *Pending[Result]) Cancel() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.cancelled.Store(true)
 	p.stopWatcher()
 	_ = p.conn.Close() // It may be closed already.
 }
@@ -144,7 +147,7 @@ func (p *Pending[Result]) awaitFromAnyDaemon(wanted api.ReplyType, progress Prog
 	for {
 		reply, err := p.await(wanted, progress)
 		isGone := errors.Is(err, errDisconnected)
-		if p.again == nil || api.CodeOf(err) != api.CodeRestarting && (!isGone || !p.repeatable) {
+		if p.again == nil || p.cancelled.Load() || api.CodeOf(err) != api.CodeRestarting && (!isGone || !p.repeatable) {
 			if isGone {
 				err = fmt.Errorf("%w; the daemon has died during the command, so run that again", err)
 			}

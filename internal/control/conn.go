@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"syscall"
 	"time"
 )
 
@@ -32,6 +33,8 @@ func (e *NotRespondingError) Error() string {
 		return fmt.Sprintf("the daemon (pid %d) does not answer, because it is stopped; resume it with kill -CONT %[1]d", e.PID)
 	case e.PID == 0:
 		return "the daemon, which is in another pid namespace, does not answer; check whether its container is paused"
+	case errors.Is(syscall.Kill(e.PID, 0), syscall.ESRCH):
+		return "the mount's next daemon is not serving yet; it may be rebuilding the index, or waiting for its bucket, so try again later"
 	}
 	return fmt.Sprintf("the daemon (pid %d) does not answer; if it stays so, end it with kill -9 %[1]d and mount again", e.PID)
 }

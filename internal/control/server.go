@@ -144,7 +144,7 @@ func (s *Server) accept(listener *net.UnixListener, socket string) {
 func (s *Server) serve(conn *net.UnixConn, socket string) error {
 	call := &Call{conn: conn, updates: make(chan api.Update, 1)}
 	in := bufio.NewReader(conn)
-	run, err := s.admit(conn, in, socket)
+	run, err := s.admit(call, in, socket)
 	if errors.Is(err, errLegacyClient) {
 		return refuseLegacyClient(conn)
 	}
@@ -177,13 +177,14 @@ func (s *Server) serve(conn *net.UnixConn, socket string) error {
 }
 
 // admit reads the request, checks that the client may make it, and returns its handler.
-func (s *Server) admit(conn *net.UnixConn, in *bufio.Reader, socket string) (boundHandler, error) {
+func (s *Server) admit(call *Call, in *bufio.Reader, socket string) (boundHandler, error) {
+	conn := call.conn
 	peer, err := peerOf(conn)
 	if err != nil || !isRootOrSelf(peer) {
 		return nil, errWrongUser
 	}
 	// This check comes before the read, so that a client cannot delay it until its pid belongs to another process.
-	sharesView := peerSharesView(conn, peer)
+	call.SharesView = peerSharesView(conn, peer)
 
 	if err := conn.SetReadDeadline(time.Now().Add(answerTimeout)); err != nil {
 		return nil, err
@@ -202,7 +203,7 @@ func (s *Server) admit(conn *net.UnixConn, in *bufio.Reader, socket string) (bou
 		return nil, err
 	}
 	granted := fullAccess
-	if !sharesView {
+	if !call.SharesView {
 		granted = accessByTicket(request.Ticket, socket)
 	}
 	return s.route(request, granted)

@@ -89,7 +89,8 @@ func newDaemon(link *supervisor.Link) (_ *daemon, err error) {
 	if err := json.Unmarshal(link.State, &d.inherited); err != nil {
 		return nil, fmt.Errorf("cannot read what the supervisor says of the mount: %w", err)
 	}
-	if d.config, err = d.inherited.config(); err != nil {
+	d.config, err = d.inherited.config()
+	if err != nil {
 		return nil, err
 	}
 	inquiry.TicketKey = d.inherited.TicketKey
@@ -127,6 +128,10 @@ func (d *daemon) run(ready func()) error {
 		// The restart ends when the next daemon is serving.
 		d.transition <- struct{}{}
 		<-d.transition
+		if len(signals) > 0 && os.Getppid() == d.link.PID {
+			// The signal came too late for this daemon, and was meant for the mount.
+			_ = syscall.Kill(d.link.PID, syscall.SIGTERM)
+		}
 		d.control.Drain()
 		return nil
 	}

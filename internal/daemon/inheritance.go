@@ -94,6 +94,8 @@ func (d *daemon) entrust() error {
 	if err != nil {
 		return fmt.Errorf("cannot pass the mount to its supervisor: %w", err)
 	}
+	// The connection before a restore may have had one more device.
+	d.link.Drop(fmt.Sprint(devicePrefix, len(d.server.Devices())))
 	for name, file := range d.link.Files {
 		if strings.HasPrefix(name, metricsPrefix) {
 			// The option has changed.

@@ -23,7 +23,8 @@ func (d *daemon) bindMetrics() error {
 	}
 	var listener net.Listener
 	var err error
-	if d.metricsSocket = d.take(d.metricsFile()); d.metricsSocket != nil {
+	d.metricsSocket = d.take(d.metricsFile())
+	if d.metricsSocket != nil {
 		listener, err = net.FileListener(d.metricsSocket)
 	}
 	// A daemon that has failed to take over may have shut the socket down.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"syscall"
 
 	"github.com/gpufs/gpufs/internal/store"
@@ -19,9 +20,8 @@ func (d *daemon) checkMountpoint() (hasFiles bool, err error) {
 		return false, fmt.Errorf("store %s and mountpoint %s lie one within the other; keep them apart", location, point)
 	}
 	if location.IsBucket() {
-		cache, _ := mounttable.Resolve(d.config.Options.Bucket.CacheDir) // It fails only for a relative path.
-		if mounttable.Within(cache, point) {
-			return false, fmt.Errorf("the cache %s would lie within the mount; name another folder with cache_dir=", cache)
+		if err := d.checkCacheDir(d.config.Options.Bucket.CacheDir); err != nil {
+			return false, err
 		}
 	}
 	if err := d.clearDeadMounts(); err != nil {
@@ -43,6 +43,17 @@ func (d *daemon) checkMountpoint() (hasFiles bool, err error) {
 	// The error is io.EOF for an empty directory. Only a warning depends on the result.
 	names, _ := directory.Readdirnames(1)
 	return len(names) > 0, directory.Close()
+}
+
+func (d *daemon) checkCacheDir(dir string) error {
+	if !filepath.IsAbs(dir) {
+		return errors.New("the daemon needs an absolute path as cache_dir=")
+	}
+	cache, _ := mounttable.Resolve(dir) // It fails only for a relative path.
+	if mounttable.Within(cache, d.config.Mountpoint) {
+		return fmt.Errorf("the cache %s would lie within the mount; name another folder with cache_dir=", cache)
+	}
+	return nil
 }
 
 // clearDeadMounts detaches the mounts that dead daemons have left on the mountpoint. It fails if a live mount is there.

@@ -37,7 +37,11 @@ const (
 // errHandedOver ends the serving of a daemon that has a successor.
 var errHandedOver = errors.New("the mount has been handed over")
 
-func (d *daemon) requestRestart(ctx context.Context, _ *control.Call, args api.RestartArgs) (api.None, error) {
+func (d *daemon) requestRestart(ctx context.Context, call *control.Call, args api.RestartArgs) (api.None, error) {
+	if !call.SharesView && (len(args.Options) > 0 || args.Replace) {
+		// Options name folders and ports of the daemon's world, over which root in a container has no rights.
+		return api.None{}, errors.New("options can be changed only from the daemon's own mount namespace; run this where the store was mounted")
+	}
 	err := d.restart(ctx, api.RestartRequested, func(next *inheritance) error {
 		lists, err := d.changedOptions(api.Strings(args.Options), args.Replace)
 		next.Options = api.Texts(lists)
@@ -67,6 +71,11 @@ func (d *daemon) changedOptions(given []string, replace bool) ([]string, error) 
 	if !d.config.Store.IsBucket() && wanted.Bucket != mountopt.Defaults().Bucket {
 		return nil, api.Errorf(api.CodeBadRequest, "%v", errBucketOptions)
 	}
+	if dir := wanted.Bucket.CacheDir; d.config.Store.IsBucket() && dir != running.Bucket.CacheDir {
+		if err := d.checkCacheDir(dir); err != nil {
+			return nil, api.Errorf(api.CodeBadRequest, "%v", err)
+		}
+	}
 	if running.ReadOnly() && !wanted.ReadOnly() && d.server.Openless() {
 		return nil, api.Errorf(api.CodeNeedsMount, "the store was opened read-only, and Linux no longer reports opens in this mount; "+
 			"unmount, and mount again without ro")
@@ -75,7 +84,7 @@ func (d *daemon) changedOptions(given []string, replace bool) ([]string, error) 
 		// A writer stays one, since it may have deleted files that are still open. The kernel enforces ro.
 		all = append(slices.Clip(all), "rw")
 	}
-	return withoutRepeats(mountopt.Split(all)), nil
+	return mountopt.Compact(all), nil
 }
 
 // CheckChange returns an error if only a new mount can change the running options to the wanted ones.
@@ -94,16 +103,6 @@ func CheckChange(running, wanted *mountopt.Options) error {
 	}
 	slices.Sort(fixed)
 	return api.Errorf(api.CodeNeedsMount, "%s cannot change on a live mount; unmount and mount again", strings.Join(fixed, " and "))
-}
-
-// withoutRepeats keeps the last of equal options, so that many restarts do not lengthen the list.
-func withoutRepeats(options []string) (kept []string) {
-	for i, option := range options {
-		if !slices.Contains(options[i+1:], option) {
-			kept = append(kept, option)
-		}
-	}
-	return kept
 }
 
 // restart hands the mount over. amend may change the next daemon's inheritance. Unless the daemon goes on serving, the process
@@ -173,7 +172,8 @@ func (d *daemon) release(ctx context.Context) error {
 	var err error
 	if !d.config.Options.ReadOnly() {
 		// A restart is the cure for a volume that has failed, so that is no reason to refuse.
-		if err = d.volume.WithContext(ctx).Sync(); d.volume.Failure() != nil {
+		err = d.volume.WithContext(ctx).Sync()
+		if d.volume.Failure() != nil {
 			err = nil
 		}
 	}

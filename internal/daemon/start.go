@@ -135,10 +135,12 @@ func (d *daemon) acquireResources() (err error) {
 	if err := d.bindMetrics(); err != nil {
 		return err
 	}
-	if d.kept, err = d.takeKeptMemory(); err != nil {
+	d.kept, err = d.takeKeptMemory()
+	if err != nil {
 		return err
 	}
-	if d.memory, err = volume.NewMemory(d.config.Options.Memory); err != nil {
+	d.memory, err = volume.NewMemory(d.config.Options.Memory)
+	if err != nil {
 		return err
 	}
 	if err := d.memory.Keep(d.kept); err != nil {

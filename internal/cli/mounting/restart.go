@@ -44,7 +44,8 @@ func Restart(ctx context.Context, path string, optionLists []string) error {
 	}
 	// The flags are those of the daemon's own mount, and not those of a bind mount that the user may have named.
 	if t.Daemon.IsMountedHere() {
-		if t.Mount, _, err = mounttable.At(t.Mountpoint()); err != nil {
+		t.Mount, _, err = mounttable.At(t.Mountpoint())
+		if err != nil {
 			return err
 		}
 	}

@@ -51,14 +51,18 @@ func Unmount(ctx context.Context, path string, lazy bool) error {
 	// The pidfd is opened while the daemon is known to run, so it cannot refer to another process. If it cannot be opened,
 	// Unmount returns a moment before the daemon has exited.
 	pidfd, pidfdErr := openLastProcess(daemon)
+	// The wait begins now, so that it moves to the next daemon before that can exit, if this one restarts.
+	exited := make(chan error, 1)
+	go func() { exited <- awaitClosed(exit, m.Point) }()
 	err = m.Unmount()
-	if err != nil && lazy {
+	// Whoever has just killed the daemon expects a dead mount, which is detached even if it is busy.
+	if err != nil && (lazy || daemon.Status.Replaceable) {
 		err = m.Detach()
 	}
 	if err != nil {
 		return err
 	}
-	exits, err := explainWait(ctx, daemon, func() (bool, error) { return awaitDurable(ctx, daemon, exit, m) })
+	exits, err := explainWait(ctx, daemon, func() (bool, error) { return awaitDurable(ctx, daemon, exited, m) })
 	if control.IsNotResponding(err) {
 		return fmt.Errorf("%s is unmounted, but not everything may be durable yet: %w", m.Point, err)
 	}
@@ -167,9 +171,7 @@ func awaitClosed(exit *control.Pending[api.None], mountpoint string) error {
 
 // awaitDurable returns once everything is durable, and reports whether the daemon exits. It does not exit while a bind
 // mount, a container or an open file still uses the filesystem.
-func awaitDurable(ctx context.Context, daemon *control.Daemon, exit *control.Pending[api.None], unmounted mounttable.Mount) (exits bool, err error) {
-	exited := make(chan error, 1)
-	go func() { exited <- awaitClosed(exit, unmounted.Point) }()
+func awaitDurable(ctx context.Context, daemon *control.Daemon, exited <-chan error, unmounted mounttable.Mount) (exits bool, err error) {
 	// Linux reuses a device number at once, so the source must match too.
 	stillMounted := slices.ContainsFunc(mounttable.Of(unmounted.Device), func(m mounttable.Mount) bool { return m.Source == unmounted.Source })
 	if !stillMounted {

@@ -44,7 +44,8 @@ func (s *supervisor) spawn(binary *os.File, briefing Briefing, state []byte) (*c
 	}
 	defer func() { _ = unix.Close(pair[1]) }()
 	c := &child{}
-	if c.conn, err = connOf(os.NewFile(uintptr(pair[0]), "link")); err != nil {
+	c.conn, err = connOf(os.NewFile(uintptr(pair[0]), "link"))
+	if err != nil {
 		return nil, err
 	}
 	early, err := unix.MemfdCreate("gpufs-early-output", unix.MFD_CLOEXEC)

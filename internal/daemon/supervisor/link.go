@@ -49,7 +49,8 @@ func Attach() (*Link, error) {
 	}
 	nameProcess()
 	var err error
-	if l.conn, err = connOf(os.NewFile(linkDescriptor, "link")); err != nil {
+	l.conn, err = connOf(os.NewFile(linkDescriptor, "link"))
+	if err != nil {
 		return nil, err
 	}
 	first, err := receive(l.conn)

@@ -114,12 +114,14 @@ func Resume(hooks Hooks) error {
 	_ = unix.Close(m.Binary) // newSupervisor has opened it again.
 	s.Config, s.state, s.restarts, s.hasServed = m.Config, m.State, m.Restarts, true
 	for name, fd := range m.Files {
-		if s.files[name], err = unpolledFile(fd, name); err != nil {
+		s.files[name], err = unpolledFile(fd, name)
+		if err != nil {
 			return err
 		}
 	}
 	s.daemon = &child{pid: m.PID, thread: m.Thread, servingSince: time.Now()}
-	if s.daemon.conn, err = connOf(os.NewFile(uintptr(m.Link), "link")); err != nil {
+	s.daemon.conn, err = connOf(os.NewFile(uintptr(m.Link), "link"))
+	if err != nil {
 		return err
 	}
 	s.unreaped[m.PID] = s.daemon

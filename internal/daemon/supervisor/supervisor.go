@@ -101,7 +101,8 @@ func Run(config Config, state json.RawMessage, files Files, hooks Hooks) error {
 	}
 	s.state = state
 	maps.Copy(s.files, files)
-	if s.daemon, err = s.spawn(s.binary, Briefing{}, state); err != nil {
+	s.daemon, err = s.spawn(s.binary, Briefing{}, state)
+	if err != nil {
 		return fmt.Errorf("cannot start the daemon: %w", err)
 	}
 	// These files are for the first daemon alone.

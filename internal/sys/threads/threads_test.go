@@ -1,6 +1,7 @@
 package threads
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"runtime"
@@ -29,7 +30,8 @@ func TestProcessIsHarmlessOnceItIsDead(t *testing.T) {
 	pid := child.Process.Pid
 	wasHarmless := AreHarmless(pid)
 	require.NoError(t, child.Process.Kill())
-	for unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR {
+	for err := error(unix.EINTR); errors.Is(err, unix.EINTR); {
+		err = unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil)
 	}
 	require.False(t, wasHarmless)
 	require.True(t, AreHarmless(pid))

@@ -1,0 +1,19 @@
+package mountopt
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestCompactKeepsWhatStillMatters(t *testing.T) {
+	for given, want := range map[string]string{
+		"memory=32M,io=direct,memory=256M,io=auto": "memory=256M,io=auto",
+		"codec=zstd:6,codec=deflate,codec=lz4":     "codec=zstd:6,codec=lz4",
+		"ro,rw,ro,rw":                              "ro,rw",
+		"future=1,codec=lz4,future=2":              "codec=lz4,future=2",
+	} {
+		require.Equal(t, want, strings.Join(Compact([]string{given}), ","))
+	}
+}
