@@ -131,7 +131,7 @@ func TestRestartChangesOptions(t *testing.T) {
 		return int64(stat.Bavail) * stat.Frsize
 	}
 	require.Less(t, size(), int64(64<<20))
-	m.restart("max_size=256M")
+	m.restart("max_size=none")
 	require.Greater(t, size(), int64(64<<20))
 	require.Equal(t, 5, m.status().Level, "the other options stay")
 	m.crash(syscall.SIGKILL)

@@ -152,6 +152,7 @@ func TestDeathOfTheSupervisor(t *testing.T) {
 		awaitExit()
 		m.write("file", []byte("kept"))
 		requireFailure(t, m.run("restart", m.point), "supervisor has died")
+		require.Contains(t, m.run("doctor").stdout, m.point+" has lost its supervisor")
 		m.mount()
 		m.restart()
 		m.requireHas("file", []byte("kept"))
@@ -226,4 +227,18 @@ func TestDaemonThatLingersInANotificationIsReplaced(t *testing.T) {
 	require.Equal(t, data, got)
 	require.Error(t, compact.Wait())
 	eventually(t, func() bool { return processStat(pid)[0] == "" })
+}
+
+func TestMistypedStoreAfterACrashLeavesTheMountToItsUsers(t *testing.T) {
+	m, typo := mounted(t), tempDir(t)+"/typo"
+	m.crash(syscall.SIGKILL)
+	requireFailure(t, m.run("mount", typo, m.point, "-o", "create=no"), "is in use")
+	file := m.open("file", os.O_RDWR|os.O_CREATE)
+	requireFailure(t, m.run("mount", typo, m.point), "is busy")
+	requireAppends(t, file, "still served")
+	require.NoError(t, file.Close())
+	m.run("mount", typo, m.point).ok(t)
+	require.NoFileExists(t, m.path("file"))
+	m.remount()
+	m.requireHas("file", []byte("still served"))
 }

@@ -107,7 +107,7 @@ func adviceFor(word string, known iter.Seq[string]) string {
 	if nearest := spelling.Nearest(word[:min(len(word), 100)], slices.Sorted(known)...); nearest != "" {
 		return fmt.Sprintf("did you mean %q?", nearest)
 	}
-	return "check the spelling, or, if the client is newer than the daemon, run gpufs restart"
+	return "check the spelling, or, if the client is newer than the daemon, run gpufs restart or mount again"
 }
 
 // describeType names the JSON values that decode into a type.

@@ -82,7 +82,7 @@ func (d *daemon) changedOptions(given []string, replace bool) ([]string, error) 
 	}
 	if wanted.ReadOnly() && !running.ReadOnly() {
 		// A writer stays one, since it may have deleted files that are still open. The kernel enforces ro.
-		all = append(slices.Clip(all), "rw")
+		all = slices.DeleteFunc(mountopt.Split(all), func(option string) bool { return strings.EqualFold(strings.TrimSpace(option), "ro") })
 	}
 	return mountopt.Compact(all), nil
 }

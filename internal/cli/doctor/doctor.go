@@ -162,6 +162,8 @@ func checkMount(ctx context.Context, m target.OwnMount) Finding {
 		return problem(check, target.LossIn(status))
 	case status.Usage.FreeBytes < 1<<20 && !status.MountedReadOnly:
 		return Finding{check, Problem, m.Point + " is full", "delete files or snapshots, or raise max_size"}
+	case status.Program != "" && status.SupervisorPID == 0:
+		return Finding{check, Problem, m.Point + " has lost its supervisor, and would not survive a crash", "unmount and mount again"}
 	case timedOut:
 		// A store that is only busy looks the same, so this is not counted as a problem.
 		return Finding{

@@ -26,7 +26,7 @@ func Mount(ctx context.Context, config daemon.Config) error {
 		if done, err := restartInPlace(ctx, old, config); done {
 			return err
 		}
-		if err := end(ctx, old); err != nil {
+		if err := makeWay(ctx, old, config); err != nil {
 			return err
 		}
 	}
@@ -39,7 +39,7 @@ func Mount(ctx context.Context, config daemon.Config) error {
 func MountInForeground(ctx context.Context, config daemon.Config) error {
 	if !daemon.IsSpawned() {
 		if old := replaceableAt(config.Mountpoint); old != nil {
-			if err := end(ctx, old); err != nil {
+			if err := makeWay(ctx, old, config); err != nil {
 				return err
 			}
 		}
@@ -93,6 +93,22 @@ func restartInPlace(ctx context.Context, old *control.Daemon, config daemon.Conf
 	return true, err
 }
 
+// makeWay removes the old mount. Another store may be a typing error, so for that it never takes a mount from its users.
+func makeWay(ctx context.Context, old *control.Daemon, config daemon.Config) error {
+	if string(old.Status.Store) == string(config.Store) {
+		return end(ctx, old)
+	}
+	if !old.IsMountedHere() || !config.Options.Create && config.Store.IsVacantFolder() {
+		// Either nothing is in the way, or the new mount is refused as on any other live one.
+		return nil
+	}
+	m, _, err := mounttable.At(config.Mountpoint)
+	if err != nil {
+		return err
+	}
+	return m.Unmount()
+}
+
 // end returns once a daemon has unmounted, even if the mount is busy, and has closed its store.
 func end(ctx context.Context, old *control.Daemon) error {
 	exit, err := control.Start(ctx, old, api.AwaitExit, api.None{})
@@ -117,6 +133,6 @@ func end(ctx context.Context, old *control.Daemon) error {
 	if pidfdErr == nil {
 		awaitProcess(pidfd)
 	}
-	human.Tell(os.Stderr, "cleared the mount that a dead daemon left on "+string(old.Status.Mountpoint))
+	human.Tell(os.Stderr, "ended the mount on "+string(old.Status.Mountpoint)+", which had survived the death of its daemon or its supervisor")
 	return nil
 }

@@ -97,7 +97,13 @@ var valueOptions = map[string]func(o *Options, value string) error{
 		}
 		return store.CheckBlockSize(o.BlockSize)
 	},
-	"max_size":   func(o *Options, value string) error { return parseSize(&o.MaxSize, value, store.MinMaxSize) },
+	"max_size": func(o *Options, value string) error {
+		if value == "none" {
+			o.MaxSize = 0
+			return nil
+		}
+		return parseSize(&o.MaxSize, value, store.MinMaxSize)
+	},
 	"memory":     func(o *Options, value string) error { return parseSize(&o.Memory, value, volume.MinMemory) },
 	"gpu_memory": func(o *Options, value string) error { return parseSize(&o.GPUMemory, value, 32<<20) },
 	"metrics":    func(o *Options, value string) error { return parseAddress(&o.Metrics, value) },
