@@ -112,6 +112,8 @@ func (x *torture) run(count int, between func()) {
 		for _, disturb := range disturbances {
 			between()
 			x.forgetNames()
+			// On a slow machine, the disturbances would otherwise leave no time for any work.
+			x.awaitAnyProgress()
 			x.sleepUpTo(x.longestCalm)
 			disturb()
 			x.requireHealthy()

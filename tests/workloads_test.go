@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -238,12 +239,19 @@ func (w *workloads) requireHealthy() {
 
 // awaitProgress waits until each workload has finished another step.
 func (w *workloads) awaitProgress() {
-	w.note("waiting for progress")
 	before := w.steps()
 	for _, p := range w.running {
 		for ; p.steps.Load() == before[p.name]; time.Sleep(10 * time.Millisecond) {
 			w.requireHealthy()
 		}
+		w.note("%s has made a step", p.name)
+	}
+}
+
+// awaitAnyProgress waits until some workload has finished another step.
+func (w *workloads) awaitAnyProgress() {
+	for before := w.steps(); maps.Equal(before, w.steps()); time.Sleep(time.Millisecond) {
+		w.requireHealthy()
 	}
 }
 
