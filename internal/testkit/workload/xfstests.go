@@ -19,9 +19,9 @@ type fsx struct {
 }
 
 func (f *fsx) step() error {
-	// The variants use the page cache, drop it after each call, and bypass it.
+	// The variants use the page cache, invalidate it after each call, and bypass it. -c would drop the caches of the whole machine.
 	variants := []string{"", "-f", "-Z -R -W -r 4096 -w 4096 -t 4096"}
-	arguments := fmt.Sprintf("-q -N 200 -c 50 -l 1000000 -o 200000 -S %d %s", 1+f.random.Int32N(1<<30), variants[f.random.IntN(len(variants))])
+	arguments := fmt.Sprintf("-q -N 200 -l 1000000 -o 200000 -S %d %s", 1+f.random.Int32N(1<<30), variants[f.random.IntN(len(variants))])
 	command := exec.Command(f.Program, append(strings.Fields(arguments), "-P", f.Reference, filepath.Join(f.Dir, "file"))...)
 	if output, err := command.CombinedOutput(); err != nil {
 		return fmt.Errorf("%v: %w\n%s", command, err, output)
