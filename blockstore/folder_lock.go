@@ -25,9 +25,8 @@ func ReopenFolder(path string, lock *os.File, writable bool) (*Folder, error) {
 	if writable {
 		how = unix.LOCK_EX
 	}
-	locked, err := lock.Stat()
-	if named, namedErr := os.Stat(path); err != nil || namedErr != nil || !os.SameFile(locked, named) {
-		return nil, errors.Join(fmt.Errorf("store %s has been moved or replaced; put it back", path), f.Close())
+	if err := f.CheckSameAs(lock); err != nil {
+		return nil, errors.Join(err, f.Close())
 	}
 	// This does nothing if the lock is of that kind already.
 	err = unix.Flock(fd, how|unix.LOCK_NB)
@@ -41,4 +40,13 @@ func ReopenFolder(path string, lock *os.File, writable bool) (*Folder, error) {
 		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
+}
+
+// CheckSameAs returns an error unless the folder's path leads to the directory of a lock.
+func (f *Folder) CheckSameAs(lock *os.File) error {
+	locked, err := lock.Stat()
+	if named, namedErr := os.Stat(f.Path); err != nil || namedErr != nil || !os.SameFile(locked, named) {
+		return fmt.Errorf("store %s has been moved or replaced; put it back", f.Path)
+	}
+	return nil
 }

@@ -23,6 +23,8 @@ const machine = `
 		mount -t overlay -o lowerdir=/$top,upperdir=.layers/$top,workdir=.layers/work-$top none /$top
 	done
 	mkdir -p /run/mount; mount -t tmpfs none /run/mount; mount -t tmpfs -o mode=755 none /mnt
+	# The package's scripts must not reach the real systemd.
+	if test -d /run/systemd/system; then mount -t tmpfs none /run/systemd; fi
 	# The copies of other gpufs mounts would keep their daemons alive, and doctor would check them.
 	umount --all --types fuse.gpufs --lazy --internal-only --no-canonicalize
 	# Distributions let everyone open the FUSE device, and containers often do not.

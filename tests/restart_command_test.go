@@ -31,13 +31,19 @@ func install(t testing.TB, from, to string) {
 
 // mountedFromCopy returns a mount that was started from a path that the test may change.
 func mountedFromCopy(t *testing.T) (m *mount, program string) {
-	m, program = unmounted(t), tempDir(t)+"/gpufs"
+	m = unmounted(t)
+	return m, m.startFromCopy()
+}
+
+func (m *mount) startFromCopy() (program string) {
+	t := m.t
+	program = tempDir(t) + "/gpufs"
 	install(t, binary, program)
-	command := m.command("mount", m.store, m.point)
+	command := m.command("mount", m.store, m.point, "-o", strings.Join(m.options, ","))
 	command.Path, command.Args[0] = program, program
 	execute(t, command).ok(t)
 	t.Cleanup(m.unmount)
-	return m, program
+	return program
 }
 
 func TestRestartUpgradesBothProcesses(t *testing.T) {
@@ -364,4 +370,113 @@ func TestCopyAcrossARestartIsRightOrSaysSo(t *testing.T) {
 	require.NotContains(t, output.String(), "damaged")
 	backup.run("copy", m.point, backup.store).ok(t)
 	backup.start().requireHas("other", []byte("new"))
+}
+
+func TestSupervisorOutlivesAnOldDaemonThatDiesDuringThePause(t *testing.T) {
+	m, p := onBucket(t, newBucketStore(t))
+	program := m.startFromCopy()
+	m.write("file", []byte("kept"))
+	before := m.status()
+	install(t, binary, program)
+	// The new daemon reads the cap after the old one has released the mount.
+	stall, arrived, release := holdBack()
+	defer release()
+	p.inject(only(http.MethodGet, "/max_size", stall))
+	restart := m.command("restart", m.point)
+	require.NoError(t, restart.Start())
+	<-arrived
+	require.NoError(t, syscall.Kill(before.PID, syscall.SIGKILL))
+	require.Error(t, restart.Wait())
+	p.inject(nil)
+	release()
+
+	eventually(t, func() bool { return !strings.HasSuffix(executableOf(before.SupervisorPID), "(deleted)") })
+	m.restart()
+	require.Equal(t, before.SupervisorPID, m.status().SupervisorPID)
+	m.requireHas("file", []byte("kept"))
+}
+
+// executableOf returns an empty string if the process has gone, or if this user may not look.
+func executableOf(pid int) string {
+	path, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+	return path
+}
+
+func TestChangesBehindTheMountDoNotEndIt(t *testing.T) {
+	needFolder(t)
+	m := mounted(t)
+	m.setCap("64M")
+	m.run("snapshot", "create", m.point, "s").ok(t)
+	require.NoError(t, os.WriteFile(m.store+"/max_size", []byte("10G\n"), 0o600))
+	m.crash(syscall.SIGKILL)
+	m.restart()
+	m.run("snapshot", "restore", m.point, "s").ok(t)
+	require.EqualValues(t, 64, m.sizeInDF())
+	require.Contains(t, m.logged(), "the last known max_size stays")
+
+	require.NoError(t, os.Rename(m.store, m.store+".moved"))
+	execute(t, exec.Command("cp", "-a", m.store+".moved", m.store)).ok(t)
+	requireFailure(t, m.run("restart", m.point), "moved or replaced", "goes on serving")
+	require.NoError(t, os.RemoveAll(m.store))
+	require.NoError(t, os.Rename(m.store+".moved", m.store))
+	m.write("file", nil)
+}
+
+func TestSnapshotMountStaysReadOnly(t *testing.T) {
+	m := mounted(t)
+	m.write("file", nil)
+	m.run("snapshot", "create", m.point, "s").ok(t)
+	m.unmount()
+	m.options = []string{"snapshot=s"}
+	m.mount()
+	m.restart("rw")
+	var stat unix.Statfs_t
+	require.NoError(t, unix.Statfs(m.point, &stat))
+	require.NotZero(t, stat.Flags&unix.ST_RDONLY)
+}
+
+func TestRestartOfAllLeavesAFailedMountAlone(t *testing.T) {
+	result := onMachine(t, `
+		install "$BINARY" /usr/local/bin/gpufs; mkdir /mnt/x; gpufs mount store /mnt/x
+		pid=$(gpufs stats /mnt/x --json | sed -n 's/.*"pid": \(.*\),/\1/p')
+		echo stored > /mnt/x/file; sync /mnt/x/file
+		# With this limit, the daemon's next write to the store fails.
+		prlimit --pid $pid --fsize=1
+		head -c 1M /dev/urandom > /mnt/x/other || true; fails sync /mnt/x/other
+		fails gpufs restart --all
+		kill -0 $pid; grep -q stored /mnt/x/file
+		gpufs unmount /mnt/x || true
+	`)
+	result.ok(t)
+	require.Contains(t, result.stderr, "restarts only if you name it")
+}
+
+func TestInterruptedRestartEndsAHungBinary(t *testing.T) {
+	m, program := mountedFromCopy(t)
+	require.NoError(t, os.Remove(program))
+	require.NoError(t, os.WriteFile(program, []byte("#!/bin/sh\ntouch "+program+".started; exec sleep 1000\n"), 0o755))
+	restart := m.command("restart", m.point)
+	require.NoError(t, restart.Start())
+	eventually(t, func() bool {
+		_, err := os.Stat(program + ".started")
+		return err == nil
+	})
+	require.NoError(t, restart.Process.Kill())
+	require.Error(t, restart.Wait())
+	eventually(t, func() bool { return strings.Contains(m.logged(), "the restart was interrupted") })
+	install(t, binary, program)
+	m.restart()
+}
+
+func TestRestartThroughABindMountChangesNoFlag(t *testing.T) {
+	result := onMachine(t, `
+		install "$BINARY" /usr/local/bin/gpufs; mkdir /mnt/x /mnt/bound
+		gpufs mount store /mnt/x; mount --bind /mnt/x /mnt/bound
+		fails gpufs restart /mnt/bound -o noexec
+		fails grep ' /mnt/x .*noexec' /proc/mounts
+		gpufs restart /mnt/bound -o codec=lz4
+		umount /mnt/bound; gpufs unmount /mnt/x
+	`)
+	result.ok(t)
+	require.Contains(t, result.stderr, "flags of its own")
 }

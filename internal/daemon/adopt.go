@@ -54,7 +54,7 @@ func (d *daemon) prepare() error {
 		return d.acquireResources()
 	}
 	writable := !d.config.Options.ReadOnly()
-	blockSize, err := store.CheckOpenable(d.config.Store, writable, d.bucketOptions())
+	blockSize, err := store.CheckOpenable(d.config.Store, d.link.Files[lockFile], writable, d.bucketOptions())
 	if err == nil {
 		err = d.checkBlockSize(blockSize)
 	}

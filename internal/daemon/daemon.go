@@ -94,6 +94,8 @@ func newDaemon(link *supervisor.Link) (_ *daemon, err error) {
 		return nil, err
 	}
 	inquiry.TicketKey = d.inherited.TicketKey
+	d.storedCap.bytes.Store(d.inherited.StoredMaxSize)
+	d.storedCap.isKnown = d.inherited.WasWriter
 	d.ctx, d.cancelCtx = context.WithCancel(context.Background())
 	d.lifecycle.commands, d.lifecycle.cancelCommands = context.WithCancel(d.ctx)
 	d.registerCommands()
@@ -259,7 +261,8 @@ func (d *daemon) beginFinishing() {
 // unmountAndClose unmounts, even if the mount is busy, and makes everything durable.
 func (d *daemon) unmountAndClose() error {
 	m, found, err := mounttable.At(d.config.Mountpoint)
-	if err == nil && found && m.Device == d.mount.Device {
+	// If the mount has gone already, Linux may have given its device number to another.
+	if err == nil && found && m.Device == d.mount.Device && m.Source == d.mount.Source {
 		if err = m.Unmount(); err != nil {
 			d.log.Warn("detaching the mount", "reason", err)
 			err = m.Detach()

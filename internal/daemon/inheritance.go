@@ -35,6 +35,8 @@ type inheritance struct {
 	// WasWriter is set if the last daemon had the store open for writing, and HadGPU if it had a working GPU.
 	WasWriter bool `json:"was_writer"`
 	HadGPU    bool `json:"had_gpu"`
+	// StoredMaxSize is the stored cap as the last daemon knew it. It applies if the store's own copy cannot be read.
+	StoredMaxSize int64 `json:"stored_max_size"`
 	// NextGPURestart is the earliest time for a restart that cures the GPU, and GPURestartDelay is how long after the last one that is.
 	NextGPURestart  time.Time     `json:"next_gpu_restart"`
 	GPURestartDelay time.Duration `json:"gpu_restart_delay"`
@@ -69,7 +71,17 @@ func (d *daemon) bequest() inheritance {
 	next := d.inherited
 	next.Device, next.Flags = d.mount.Device, d.currentFlags()
 	next.WasWriter, next.HadGPU = !d.config.Options.ReadOnly(), d.engine.Status().OnGPU
+	next.StoredMaxSize = d.storedCap.bytes.Load()
 	return next
+}
+
+// bequeath leaves the bequest with the supervisor, which tells it that this daemon is serving.
+func (d *daemon) bequeath() error {
+	state, err := json.Marshal(d.bequest())
+	if err != nil {
+		return err
+	}
+	return d.link.Serving(state)
 }
 
 // entrust gives the supervisor all that another daemon needs to take over, and tells it that this one is serving.
@@ -87,11 +99,7 @@ func (d *daemon) entrust() error {
 	if d.metricsSocket != nil {
 		files[d.metricsFile()] = d.metricsSocket
 	}
-	state, err := json.Marshal(d.bequest())
-	if err == nil {
-		err = d.link.Keep(files)
-	}
-	if err != nil {
+	if err := d.link.Keep(files); err != nil {
 		return fmt.Errorf("cannot pass the mount to its supervisor: %w", err)
 	}
 	// The connection before a restore may have had one more device.
@@ -104,7 +112,7 @@ func (d *daemon) entrust() error {
 			delete(d.link.Files, name)
 		}
 	}
-	return d.link.Serving(state)
+	return d.bequeath()
 }
 
 // take returns an inherited file, or nil. It then belongs to the caller.

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -15,6 +16,8 @@ type storedCap struct {
 	// changing keeps the store and the volume in step. The status reads bytes without it.
 	changing sync.Mutex
 	bytes    atomic.Int64
+	// isKnown is set once a daemon of this mount has read the cap. Only cappedStore uses it.
+	isKnown bool
 }
 
 func (d *daemon) maxSize() api.MaxSize {
@@ -24,11 +27,16 @@ func (d *daemon) maxSize() api.MaxSize {
 // cappedStore describes the store to package volume, with the cap that is in effect.
 func (d *daemon) cappedStore() (volume.Store, error) {
 	if !d.config.Options.ReadOnly() {
-		stored, err := d.store.StoredMaxSize()
-		if err != nil {
+		switch stored, err := d.store.StoredMaxSize(); {
+		case err == nil:
+			d.storedCap.bytes.Store(stored)
+			d.storedCap.isKnown = true
+		case d.storedCap.isKnown:
+			// Failing would end a live mount.
+			d.log.Warn("the last known max_size stays in effect", "error", err)
+		default:
 			return volume.Store{}, err
 		}
-		d.storedCap.bytes.Store(stored)
 	}
 	caps := d.maxSize()
 	if caps.Option > caps.InEffect() {
@@ -48,5 +56,5 @@ func (d *daemon) setMaxSize(c volumeCall, args api.MaxSizeArgs) (api.None, error
 	}
 	d.storedCap.bytes.Store(*args.Bytes)
 	d.log.Info("the stored max_size has changed", "bytes", *args.Bytes)
-	return api.None{}, c.volume.SetLimit(d.maxSize().InEffect())
+	return api.None{}, errors.Join(c.volume.SetLimit(d.maxSize().InEffect()), d.bequeath())
 }

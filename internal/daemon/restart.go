@@ -121,7 +121,7 @@ func (d *daemon) restart(ctx context.Context, cause api.RestartCause, amend func
 		err = d.checkStillOurs()
 	}
 	if err == nil {
-		err = d.link.Restart(cause, state)
+		err = d.link.Restart(ctx, cause, state)
 	}
 	if errors.Is(err, supervisor.ErrLost) {
 		return api.Errorf(api.CodeNeedsMount, "%v, so it cannot restart; unmount and mount again", err)
@@ -247,6 +247,10 @@ func (d *daemon) restartWhenPoisoned() {
 		delay = min(max(2*delay, firstGPURestartDelay), maxGPURestartDelay)
 		due = time.Now().Add(delay)
 		err := d.restart(d.ctx, api.RestartGPU, func(next *inheritance) error {
+			if !d.config.Options.ReadOnly() && d.volume.Failure() != nil {
+				// A restart gives up the changes that were not stored, and only a person may decide that.
+				return errors.New("the mount has failed, and waits for gpufs restart")
+			}
 			next.NextGPURestart, next.GPURestartDelay = due, delay
 			return nil
 		})

@@ -10,6 +10,8 @@ import (
 	"os"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
@@ -74,7 +76,8 @@ func abandon(state json.RawMessage, files supervisor.Files, reason error, linger
 			outputs = append(outputs, toSyslog(system))
 		}
 	}
-	if lingers {
+	// Once the connection has ended, Linux may give its device number to another filesystem.
+	if lingers && isConnected(files[devicePrefix+"0"]) {
 		if err := mounttable.AbortConnection(last.Device); err != nil {
 			message += fmt.Sprintf("; if calls hang instead (%v), run umount -f as root", err)
 		}
@@ -82,4 +85,11 @@ func abandon(state json.RawMessage, files supervisor.Files, reason error, linger
 	for _, output := range outputs {
 		slog.New(slog.NewTextHandler(output, nil)).Error(message)
 	}
+}
+
+// isConnected reports whether a descriptor of /dev/fuse still belongs to a filesystem.
+func isConnected(device *os.File) bool {
+	polled := []unix.PollFd{{Fd: int32(device.Fd())}}
+	_, _ = unix.Poll(polled, 0) // After an error, the connection is taken to be alive.
+	return polled[0].Revents&unix.POLLERR == 0
 }

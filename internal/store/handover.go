@@ -1,6 +1,7 @@
 package store
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -39,13 +40,14 @@ func (o *Opened) HandOver() error {
 	return o.Close()
 }
 
-// CheckOpenable returns an error if this binary could not open a store that is in use. It changes nothing in the store.
-func CheckOpenable(location Location, writable bool, options bucket.Options) (blockSize int, err error) {
+// CheckOpenable returns an error if Reopen would fail in this binary. It changes nothing in the store, which may be in use.
+// The lock stays the caller's.
+func CheckOpenable(location Location, lock *os.File, writable bool, options bucket.Options) (blockSize int, err error) {
 	var superblock blockstore.Superblock
 	if location.IsBucket() {
 		superblock, err = peekBucket(location, options)
 	} else {
-		superblock, err = peekFolder(location)
+		superblock, err = peekFolder(location, lock)
 	}
 	if err != nil {
 		return 0, err
@@ -64,12 +66,12 @@ func peekBucket(location Location, options bucket.Options) (blockstore.Superbloc
 	return bucket.Peek(parsed, options)
 }
 
-func peekFolder(location Location) (blockstore.Superblock, error) {
+func peekFolder(location Location, lock *os.File) (blockstore.Superblock, error) {
 	folder, err := blockstore.PeekFolder(string(location))
 	if err != nil {
 		return blockstore.Superblock{}, err
 	}
-	return folder.Superblock, folder.Close()
+	return folder.Superblock, errors.Join(folder.CheckSameAs(lock), folder.Close())
 }
 
 // IsOutage reports whether an error from opening a store means that its bucket cannot be reached at present.

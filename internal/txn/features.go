@@ -129,7 +129,7 @@ func (m *Manager) reloadFeatures() error {
 
 // StopFollowing records that a follower has met a commit which it must not apply. Failure returns the cause from now on.
 func (m *Manager) StopFollowing(cause error) {
-	failure := fmt.Errorf("this mount stays at commit %d, and no longer follows the writer: %w, and mount again", m.LastCommit(), cause)
+	failure := fmt.Errorf("this mount stays at commit %d, and no longer follows the writer: %w, and run gpufs restart", m.LastCommit(), cause)
 	if m.failure.CompareAndSwap(nil, &failure) {
 		m.logger.Error("following has stopped", "error", failure)
 	}

@@ -43,6 +43,7 @@ func Restart(ctx context.Context, path string, optionLists []string) error {
 		return restart(ctx, t.Daemon, api.RestartArgs{})
 	}
 	// The flags are those of the daemon's own mount, and not those of a bind mount that the user may have named.
+	named := t.Mount
 	if t.Daemon.IsMountedHere() {
 		t.Mount, _, err = mounttable.At(t.Mountpoint())
 		if err != nil {
@@ -52,6 +53,16 @@ func Restart(ctx context.Context, path string, optionLists []string) error {
 	flags, err := mountopt.ChangeFlags(t.Mount.Flags, options)
 	if err != nil {
 		return err
+	}
+	namedFlags, _ := mountopt.ChangeFlags(named.Flags, options) // The options have just been checked.
+	if named.Point != t.Mount.Point && (flags != t.Mount.Flags || namedFlags != named.Flags) {
+		return fmt.Errorf("%s is a bind mount, which has flags of its own; change those with mount -o remount,bind, or name %s", named.Point, t.Mount.Point)
+	}
+	// The daemon has accepted its options, but this binary may not know them all.
+	running, _ := mountopt.Parse(slices.DeleteFunc(mountopt.Split(api.Strings(t.Daemon.Status.Options)), mountopt.IsUnknown))
+	if running.Snapshot != "" {
+		// As in a new mount, snapshot= overrides rw.
+		flags |= unix.MS_RDONLY
 	}
 	return restartWithFlags(ctx, t, api.RestartArgs{Options: api.Texts(options)}, flags)
 }
@@ -84,7 +95,13 @@ func RestartAll(ctx context.Context, restarted func(mountpoint string)) error {
 		if program := string(m.Daemon.Status.Program); program != "" && !supervisor.IsRunningBinary(program) {
 			continue
 		}
+		// A restart of a failed writer gives up the changes that were not stored, which a package upgrade must not decide.
+		if s := m.Daemon.Status; s.Failure != "" && !s.ReadOnly {
+			failures = append(failures, fmt.Errorf("%s has failed, so it restarts only if you name it; gpufs stats says why", m.Point))
+			continue
+		}
 		if err := restart(ctx, m.Daemon, api.RestartArgs{}); err != nil {
+			// The error is not wrapped, since no one mount decides the exit status.
 			failures = append(failures, fmt.Errorf("%s: %s", m.Point, err.Error()))
 			continue
 		}

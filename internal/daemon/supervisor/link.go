@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -43,12 +44,16 @@ type Link struct {
 
 // Attach connects a process that a supervisor has started.
 func Attach() (*Link, error) {
-	l := &Link{PID: os.Getppid(), messages: make(chan message, 4), lost: make(chan struct{})}
 	if socketType, err := unix.GetsockoptInt(linkDescriptor, unix.SOL_SOCKET, unix.SO_TYPE); err != nil || socketType != unix.SOCK_SEQPACKET {
 		return nil, errNotForUsers
 	}
 	nameProcess()
-	var err error
+	// The socket names its creator. The parent would be another process if the supervisor had died already.
+	creator, err := unix.GetsockoptUcred(linkDescriptor, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return nil, err
+	}
+	l := &Link{PID: int(creator.Pid), messages: make(chan message, 4), lost: make(chan struct{})}
 	l.conn, err = connOf(os.NewFile(linkDescriptor, "link"))
 	if err != nil {
 		return nil, err
@@ -109,11 +114,21 @@ func (l *Link) send(m message) error {
 func (l *Link) tell(m message) { _ = l.send(m) }
 
 // ask sends a message, and returns the error in the supervisor's next one.
-func (l *Link) ask(m message) error {
+func (l *Link) ask(m message) error { return l.askUntil(nil, m) }
+
+// askUntil is ask, but sends cancel if done is closed first. The supervisor answers in any case.
+func (l *Link) askUntil(done <-chan struct{}, m message) error {
 	if err := l.send(m); err != nil {
 		return err
 	}
-	answer, ok := <-l.messages
+	var answer message
+	var ok bool
+	select {
+	case answer, ok = <-l.messages:
+	case <-done:
+		l.tell(message{Kind: cancel})
+		answer, ok = <-l.messages
+	}
 	switch {
 	case !ok:
 		return ErrLost
@@ -136,16 +151,17 @@ func (l *Link) Drop(names ...string) { l.tell(message{Kind: drop, Names: names})
 // it returns an error.
 func (l *Link) Prepared() error { return l.ask(message{Kind: prepared}) }
 
-// Serving says that the mount works, and leaves the state for a daemon that takes over after a crash.
+// Serving says that the mount works, and leaves the state for a daemon that takes over after a crash. A later call
+// replaces that state.
 func (l *Link) Serving(state json.RawMessage) error {
 	return l.send(message{Kind: serving, State: state})
 }
 
 // Restart starts a standby daemon with the given state, and returns once that is prepared. Unless there is an error, the
 // caller must then call Release or Decline. One restart runs at a time. For the cause api.RestartRequested, the new daemon
-// is the installed binary, and otherwise this one.
-func (l *Link) Restart(cause api.RestartCause, state json.RawMessage) error {
-	return l.ask(message{Kind: restart, Cause: cause, State: state})
+// is the installed binary, and otherwise this one. If ctx ends, a standby that is not prepared yet is killed.
+func (l *Link) Restart(ctx context.Context, cause api.RestartCause, state json.RawMessage) error {
+	return l.askUntil(ctx.Done(), message{Kind: restart, Cause: cause, State: state})
 }
 
 // Release says that this daemon has let go of the mount and the store. It returns once another one is serving, or none can.

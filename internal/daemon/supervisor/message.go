@@ -48,6 +48,8 @@ const (
 	serving kind = "serving"
 	// restart has the state for the new daemon.
 	restart kind = "restart"
+	// cancel withdraws restart. It is ignored once the new daemon is prepared.
+	cancel kind = "cancel"
 	// released answers hand-over. With an error, the daemon goes on serving instead.
 	released kind = "released"
 	// stopping says that the mount is ending. If the daemon then dies, the next one only has to finish that.

@@ -25,6 +25,7 @@ import (
 const memoVariable = "GPUFS_SUPERVISOR_MEMO"
 
 // memo is what a supervisor passes to the binary that replaces it. The files and the links are numbers of descriptors.
+// OldLink is -1 if the old daemon has died.
 type memo struct {
 	Config   Config          `json:"config"`
 	State    json.RawMessage `json:"state"`
@@ -75,7 +76,6 @@ func (s *supervisor) exec(oldLink *net.UnixConn) error {
 		Config: s.Config, State: s.state, Restarts: s.restarts, PID: s.daemon.pid, Thread: s.daemon.thread,
 		Files: map[string]int{}, Link: pass(s.daemon.conn), OldLink: -1, Binary: pass(s.binary),
 	}
-	// The old daemon may have been killed.
 	if descriptorOf(oldLink) >= 0 {
 		m.OldLink = pass(oldLink)
 	}
@@ -128,9 +128,11 @@ func Resume(hooks Hooks) error {
 	s.listenTo(s.daemon)
 	watchThread(s.daemon)
 	s.reap()
-	if old, err := connOf(os.NewFile(uintptr(m.OldLink), "link")); err == nil {
-		_ = send(old, message{Kind: outcome}) // The old daemon may have been killed.
-		_ = old.Close()
+	if m.OldLink >= 0 {
+		if old, err := connOf(os.NewFile(uintptr(m.OldLink), "link")); err == nil {
+			_ = send(old, message{Kind: outcome}) // The old daemon may have been killed.
+			_ = old.Close()
+		}
 	}
 	return s.run()
 }

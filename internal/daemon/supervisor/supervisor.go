@@ -141,7 +141,7 @@ func (s *supervisor) run() error {
 	}
 }
 
-// stop passes a signal on. A daemon that is still taking the mount over gets it once it serves.
+// stop passes a signal on. A daemon that is still taking the mount over gets it again once it serves.
 func (s *supervisor) stop(received os.Signal) {
 	s.stopSignal, _ = received.(syscall.Signal)
 	if s.restart.timeout() != nil {
@@ -188,6 +188,8 @@ func (s *supervisor) handle(e event) error {
 		s.notifySystemd(systemd.SdNotifyStopping)
 	case m.Kind == restart:
 		s.beginRestart(m)
+	case m.Kind == cancel && s.restart.timeout() != nil:
+		s.cancelRestart(errors.New("the restart was interrupted"))
 	case m.Kind == released:
 		return s.daemonHasReleased(m)
 	}
