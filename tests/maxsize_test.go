@@ -120,3 +120,13 @@ func TestTheFirstReleaseOpensAStoreWithACap(t *testing.T) {
 	m.runRelease("fsck", m.store).ok(t)
 	require.EqualValues(t, 64, m.start().sizeInDF())
 }
+
+func TestAStoreAtItsCapSaysSoAfterARestart(t *testing.T) {
+	m := mounted(t, "engine=cpu", "codec=none")
+	require.NoError(t, writeDurably(m.path("large"), sample.Random.Make(1, 20<<20)))
+	m.setCap("16M")
+	m.restart()
+	require.True(t, m.status().Health.Full)
+	requireFailure(t, m.run("snapshot", "create", m.point, "s"), "reached its max_size")
+	m.setCap("none")
+}

@@ -105,7 +105,7 @@ func TestOldDaemonGoesOnIfTheNewBinaryCannotStart(t *testing.T) {
 
 	install(t, binary, program)
 	require.NoError(t, os.Chmod(filepath.Dir(program), 0o777))
-	requireRefused("", "another user can change "+filepath.Dir(program))
+	requireRefused("", "another user can change "+filepath.Dir(program), "world-writable")
 	require.NoError(t, os.Chmod(filepath.Dir(program), 0o755))
 	if os.Geteuid() == 0 {
 		require.NoError(t, os.Chown(program, nobody, nobody))

@@ -8,6 +8,7 @@ type Health struct {
 	// not committed, or zero.
 	LastCommitAge, UncommittedAge time.Duration
 	// Full is set from the first change that is refused for lack of space, until there has been room for a few seconds.
+	// It is also set whenever a writable volume has no free space.
 	Full bool
 	// IntentLog is set while a small fsync needs no commit.
 	IntentLog bool

@@ -55,7 +55,7 @@ func (m *Manager) CheckWritable() error {
 func (m *Manager) Explain(err error) error {
 	switch {
 	case errors.Is(err, errno.NoSpace):
-		return fmt.Errorf("the store's disk is full (%w); delete files or snapshots, and try again", err)
+		return fmt.Errorf("%s (%w); delete files or snapshots, and try again", m.whyFull(), err)
 	case errors.Is(err, errno.ReadOnly):
 		return cmp.Or(m.Failure(), errors.New("the volume is read-only; mount it without ro"))
 	}

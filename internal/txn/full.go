@@ -31,8 +31,11 @@ type fullness struct {
 	goodChecks int
 }
 
-// RefusesChanges reports whether the volume counts as full. It never waits.
-func (c *Claims) RefusesChanges() bool { return c.full.since.Load() != 0 }
+// RefusesChanges reports whether the volume counts as full, or has no free space. The latter covers a volume that was opened
+// full, as after a restart. It waits neither for a commit nor for a remote store.
+func (c *Claims) RefusesChanges() bool {
+	return c.full.since.Load() != 0 || !c.manager.options.ReadOnly && c.IsFull()
+}
 
 // IsFull reports whether the volume has no free space at this moment.
 func (c *Claims) IsFull() bool {
@@ -57,12 +60,16 @@ func (c *Claims) logIfFull(err error) error {
 		m.logger.Error("no disk space can be held, so changes are refused with ENOSPC", "error", fault)
 		return err
 	}
-	cause := "the store's disk is full"
-	if usage, _ := m.Usage(); m.Store.MaxSize() > 0 && usage.DiskBytes+usage.FreeBytes >= m.Store.MaxSize() {
-		cause = "the store has reached its max_size"
-	}
-	m.logger.Warn(cause + ", so changes are refused with ENOSPC; delete files or snapshots")
+	m.logger.Warn(m.whyFull() + ", so changes are refused with ENOSPC; delete files or snapshots")
 	return err
+}
+
+// whyFull names the limit that the store has met.
+func (m *Manager) whyFull() string {
+	if usage, _ := m.Usage(); m.Store.MaxSize() > 0 && usage.DiskBytes+usage.FreeBytes >= m.Store.MaxSize() {
+		return "the store has reached its max_size"
+	}
+	return "the store's disk is full"
 }
 
 // checkForRoom runs on a timer, because another program may free the disk while the volume is idle.

@@ -15,7 +15,7 @@ func (p *page) addRestarts(restarts api.Restarts) {
 func (p *page) addHealth(h *api.Health) {
 	p.add(prometheus.GaugeValue, "last_commit_age_seconds", "Time since the last commit. It grows on an idle mount.", h.LastCommitAge.Seconds(), nil)
 	p.add(prometheus.GaugeValue, "uncommitted_age_seconds", "Age of the oldest change that is not committed, or 0.", h.UncommittedAge.Seconds(), nil)
-	p.flag("full", "1 from the first change that is refused for lack of space, until there is room again.", h.Full)
+	p.flag("full", "1 while no space is free, and from a change that is refused for lack of space until there is room again.", h.Full)
 	p.flag("intent_log_in_use", "1 while a small fsync can use the intent log, and needs no commit.", h.IntentLog)
 	p.byLabel(prometheus.CounterValue, "errors_total", "Requests that failed, apart from ordinary errors.", "errno", h.Errors)
 	p.byLabel(prometheus.CounterValue, "ordinary_errors_total", "Requests that got an ordinary error, such as ENOENT.", "errno", h.OrdinaryErrors)

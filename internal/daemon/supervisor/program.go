@@ -84,9 +84,9 @@ func resolveTrusted(directory, path string, linksLeft int) (string, error) {
 		if err := unix.Lstat(next, &stat); err != nil {
 			return "", &fs.PathError{Op: "lstat", Path: next, Err: err}
 		}
-		if !isTrusted(&stat) {
-			return "", fmt.Errorf("another user can change %s, so the new binary is not run; "+
-				"correct that owner or mode, or unmount and mount again", next)
+		if flaw := whyUntrusted(&stat); flaw != "" {
+			return "", fmt.Errorf("another user can change %s, which is %s, so the new binary is not run; "+
+				"correct that, or unmount and mount again", next, flaw)
 		}
 		if stat.Mode&unix.S_IFMT == unix.S_IFLNK {
 			target, err := os.Readlink(next)
@@ -105,18 +105,21 @@ func resolveTrusted(directory, path string, linksLeft int) (string, error) {
 	return at, nil
 }
 
-// isTrusted reports whether only root and this user can change a file. The group's bits also cover the users of an ACL, which
-// is why root's group is not trusted.
-func isTrusted(stat *unix.Stat_t) bool {
+// whyUntrusted returns an empty string if only root and this user can change a file. The group's bits also cover the users of
+// an ACL, which is why root's group is not trusted.
+func whyUntrusted(stat *unix.Stat_t) string {
 	kind := stat.Mode & unix.S_IFMT
 	switch {
 	case stat.Uid != 0 && int(stat.Uid) != os.Geteuid():
-		return false
+		return fmt.Sprint("owned by uid ", stat.Uid)
 	case kind == unix.S_IFLNK, kind == unix.S_IFDIR && stat.Mode&unix.S_ISVTX != 0:
 		// A link cannot be changed, and in a directory such as /tmp, others can replace only what is theirs.
-		return true
+	case stat.Mode&0o002 != 0:
+		return "world-writable"
+	case stat.Mode&0o020 != 0 && !isPrivateGroup(stat.Gid):
+		return "group-writable"
 	}
-	return stat.Mode&0o002 == 0 && (stat.Mode&0o020 == 0 || isPrivateGroup(stat.Gid))
+	return ""
 }
 
 // isPrivateGroup reports whether a group is an ordinary user's own. Many systems let that group write all of the user's files.

@@ -244,7 +244,12 @@ func (s *supervisor) linkEnded(c *child) error {
 	switch {
 	case s.restart != nil && c == s.restart.standby && c != s.daemon:
 		s.bury(c)
-		s.cancelRestart(fmt.Errorf("%s cannot start: %s", s.Program, c.fate()))
+		if c.farewell != nil {
+			// The binary works, and has refused an option or the store.
+			s.cancelRestart(errors.New(c.fate()))
+		} else {
+			s.cancelRestart(fmt.Errorf("%s cannot start: %s", s.Program, c.fate()))
+		}
 	case c == s.daemon && !s.isLeaving():
 		s.bury(c)
 		return s.replaceDeadDaemon()
