@@ -1,7 +1,6 @@
 package blockstore
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -31,8 +30,11 @@ type Capped struct {
 
 var errMaxSize = fmt.Errorf("the store has reached its max_size: %w", syscall.ENOSPC)
 
-// Cap limits a disk to a size, where zero means no limit for now. reserved is what Disk.Reserve holds now. others returns the
-// size of the store's other files, such as the index.
+// noLimit is the limit that no disk reaches.
+const noLimit = math.MaxInt64
+
+// Cap limits a disk to a size, where math.MaxInt64 means no limit for now. reserved is what Disk.Reserve holds now. others returns
+// the size of the store's other files, such as the index.
 func Cap(disk Disk, limit, reserved int64, others func() int64) (*Capped, error) {
 	c := &Capped{Disk: disk, others: others, held: reserved, sizes: map[Name]int64{}, unlisted: map[Kind]bool{}}
 	for _, kind := range Kinds {
@@ -47,7 +49,7 @@ func Cap(disk Disk, limit, reserved int64, others func() int64) (*Capped, error)
 	return c, nil
 }
 
-// Limit returns the maximum size, or zero.
+// Limit returns the maximum size.
 func (c *Capped) Limit() int64 { return c.limit.Load() }
 
 // SetLimit changes the maximum size. The disk may be in use.
@@ -55,7 +57,7 @@ func (c *Capped) SetLimit(limit int64) error {
 	c.mu.Lock()
 	unlisted := slices.Sorted(maps.Keys(c.unlisted))
 	c.mu.Unlock()
-	if limit == 0 {
+	if limit == noLimit {
 		// Opening a volume lists all kinds, so a disk without a limit costs no listing of its own.
 		unlisted = nil
 	}
@@ -93,7 +95,7 @@ func sizeOf(disk Disk) (size func() int64, err error) {
 	if !isCapped {
 		return func() int64 { return total }, err
 	}
-	return func() int64 { return min(total, cmp.Or(capped.Limit(), total)) }, err
+	return func() int64 { return min(total, capped.Limit()) }, err
 }
 
 func (c *Capped) resize(name Name, size int64) {
@@ -110,8 +112,8 @@ func (c *Capped) resize(name Name, size int64) {
 
 func (c *Capped) free() int64 {
 	limit := c.Limit()
-	if limit == 0 {
-		return math.MaxInt64
+	if limit == noLimit {
+		return noLimit
 	}
 	return limit - c.files - c.held - c.others()
 }
@@ -121,7 +123,7 @@ func (c *Capped) Room() (bytes int64, limited bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	free := c.free()
-	return max(free, 0), free != math.MaxInt64 && c.held+c.spares > 0
+	return max(free, 0), free != noLimit && c.held+c.spares > 0
 }
 
 // Space implements Disk. The free space is negative if the store is above its maximum size.
@@ -129,7 +131,7 @@ func (c *Capped) Space() (total, free int64, err error) {
 	total, free, err = c.Disk.Space()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return min(total, cmp.Or(c.Limit(), total)), min(free, c.free()), err
+	return min(total, c.Limit()), min(free, c.free()), err
 }
 
 // Reserve implements Disk.

@@ -3,6 +3,7 @@ package volume
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -358,4 +359,15 @@ func TestRefusedChangesHoldNoSpace(t *testing.T) {
 		_, err := r.Create(Root, "file", NewFile{Mode: syscall.S_IFREG})
 		require.Equal(t, errExists, err, "call %d", i)
 	}
+}
+
+func TestALimitOfZeroLeavesNoRoomUntilItIsLifted(t *testing.T) {
+	r := newRig(t, memdisk.New(64<<20))
+	r.open()
+	require.NoError(t, r.store.Limit(0, func() int64 { return 0 }))
+	r.remount()
+	data := sample.Random.Make(1, 8<<20)
+	require.ErrorIs(t, r.write("file", 0, data), errNoSpace)
+	require.NoError(t, r.SetLimit(math.MaxInt64))
+	require.NoError(t, r.write("file", 0, data))
 }

@@ -40,8 +40,8 @@ func StoreIn(f *blockstore.Folder) Store {
 	}
 }
 
-// Limit makes the store full at a size in bytes. Zero sets no limit, but lets Volume.SetLimit set one later. others returns
-// the size of the store's files that are not on the Disk.
+// Limit makes the store full at a size in bytes. math.MaxInt64 sets no limit, but lets Volume.SetLimit set one later. others
+// returns the size of the store's files that are not on the Disk.
 func (s *Store) Limit(bytes int64, others func() int64) error {
 	capped, err := blockstore.Cap(s.Disk, bytes, s.Reserved, others)
 	if err != nil {
@@ -52,8 +52,8 @@ func (s *Store) Limit(bytes int64, others func() int64) error {
 	return nil
 }
 
-// SetLimit changes the size that Store.Limit has set, where zero means no limit. If the store is larger than that, it is full
-// until enough has been deleted.
+// SetLimit changes the size that Store.Limit has set. If the store is larger than that, it is full until enough has been
+// deleted.
 func (v *Volume) SetLimit(bytes int64) error {
 	capped := v.txn.Store.Cap
 	if capped == nil {

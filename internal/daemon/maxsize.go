@@ -1,7 +1,9 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
+	"math"
 	"sync"
 	"sync/atomic"
 
@@ -56,5 +58,5 @@ func (d *daemon) setMaxSize(c volumeCall, args api.MaxSizeArgs) (api.None, error
 	}
 	d.storedCap.bytes.Store(*args.Bytes)
 	d.log.Info("the stored max_size has changed", "bytes", *args.Bytes)
-	return api.None{}, errors.Join(c.volume.SetLimit(d.maxSize().InEffect()), d.bequeath())
+	return api.None{}, errors.Join(c.volume.SetLimit(cmp.Or(d.maxSize().InEffect(), math.MaxInt64)), d.bequeath())
 }

@@ -8,6 +8,7 @@ package store
 import (
 	"errors"
 	"io/fs"
+	"math"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
@@ -57,7 +58,7 @@ type Store struct {
 
 // MaxSize returns the limit on the store's size in bytes, which can change at any time. Zero means no limit.
 func (s *Store) MaxSize() int64 {
-	if s.Cap == nil {
+	if s.Cap == nil || s.Cap.Limit() == math.MaxInt64 {
 		return 0
 	}
 	return s.Cap.Limit()

@@ -4,10 +4,12 @@
 package storeopen
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"math"
 	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
@@ -105,7 +107,7 @@ func ForVolumeWithCap(opened *store.Opened, maxBytes int64) (volume.Store, error
 	if folder, ok := opened.Folder(); ok {
 		otherBytes = folder.OtherBytes
 	}
-	err := described.Limit(maxBytes, otherBytes)
+	err := described.Limit(cmp.Or(maxBytes, math.MaxInt64), otherBytes)
 	return described, err
 }
 
