@@ -375,3 +375,42 @@ func TestReplayedChangesFitOnAFullDisk(t *testing.T) {
 		}
 	}
 }
+
+// A job or a command can still have a file in hand when it is deleted, and change it in the next epoch.
+func TestChangeToAFileThatTheLastCommitDeletedIsReplayed(t *testing.T) {
+	r := openKeptRig(t)
+	r.put("deleted", []byte("x"))
+	ino := Ino(r.inoOf("deleted"))
+	require.NoError(t, r.Remove(Root, "deleted", false))
+	r.disk.Before(func(op memdisk.Op, name blockstore.Name, _ func() memdisk.Image) error {
+		if name.Kind != blockstore.Journal || op != memdisk.Write {
+			return nil
+		}
+		_, err := r.SetAttr(ino, AttrChange{Mode: new(uint32(0o600))})
+		return err
+	})
+	require.NoError(t, r.Sync())
+	r.disk.Before(nil)
+	require.False(t, r.txn.IsIdle())
+	require.NoError(t, r.write("later", 0, []byte("y")))
+	r.crash()
+	require.NoError(t, r.ReplayFailure())
+	r.requireHas("later", []byte("y"))
+	r.requireClean()
+}
+
+func TestSegmentsOfAFailedReplayAreNotTakenForLostCommits(t *testing.T) {
+	r := keep(newObjectRig(t, memdisk.NewWriteOnce(64<<20)))
+	r.open()
+	require.NoError(t, r.write("file", 0, sample.Random.Make(1, 12<<20+100)))
+	r.files.Close()
+	require.NotEmpty(t, r.numbers(blockstore.Segment))
+	r.txn.Redo.Spoil(syscall.EIO)
+	r.store.TookOver = true
+	r.crash()
+	require.Error(t, r.ReplayFailure())
+	r.store.TookOver = false
+	r.remount()
+	require.Empty(t, r.txn.Recovery.SetAside)
+	r.requireClean()
+}

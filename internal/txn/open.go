@@ -107,6 +107,13 @@ func (m *Manager) start(intentLogs []blockstore.Name) error {
 	if err := m.replayIntents(intents); err != nil {
 		return err
 	}
+	if m.Redo.Loss() != nil && m.Store.Shared {
+		// The volume is about to fail, and so to end without this commit. A shared store has no witness file, so the next writer
+		// would take the segments of the lost changes for those of lost commits.
+		if err := m.CommitLast(context.Background()); err != nil {
+			return err
+		}
+	}
 	return m.finishOpening()
 }
 

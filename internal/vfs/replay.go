@@ -71,7 +71,11 @@ func (r *replay) apply(op *redo.Op) error {
 func (r *replay) applyToNode(op *redo.Op) error {
 	ino := Ino(op.Ino)
 	n, err := r.pinToChange(ino)
-	if errors.Is(err, errno.Stale) && op.Kind == redo.Inode && op.Ino > r.txn.State().LastIno {
+	// A change can reach a file that an earlier epoch has deleted, if its caller had pinned the node.
+	switch isMissing := errors.Is(err, errno.Stale); {
+	case isMissing && op.Kind == redo.Pending:
+		return nil
+	case isMissing && op.Kind == redo.Inode && (op.Deleted || op.Ino > r.txn.State().LastIno):
 		n, err = r.nodes.add(ino, r.top, index.Inode{}), nil
 		r.lastIno.Store(max(r.lastIno.Load(), uint64(ino)))
 	}
