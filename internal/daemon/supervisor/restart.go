@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,6 +19,11 @@ type restartInProgress struct {
 	cause        api.RestartCause
 	old, standby *child
 	binary       *os.File
+	// state and restarts are what the standby was started with.
+	state    json.RawMessage
+	restarts api.Restarts
+	// hasRetried is set once a standby that crashed has been replaced.
+	hasRetried bool
 	// timer runs until the standby is prepared, and is nil afterwards.
 	timer *time.Timer
 	// failure is set once the restart has failed, if the old daemon cannot be told yet.
@@ -57,9 +63,9 @@ func (s *supervisor) beginRestart(m message) {
 		r.conclude(err)
 		return
 	}
-	restarts := maps.Clone(s.restarts)
-	restarts[m.Cause]++
-	r.standby, err = s.spawn(r.binary, Briefing{Standby: true, Cause: m.Cause, Restarts: restarts}, m.State)
+	r.state, r.restarts = m.State, maps.Clone(s.restarts)
+	r.restarts[m.Cause]++
+	r.standby, err = s.spawn(r.binary, Briefing{Standby: true, Cause: m.Cause, Restarts: r.restarts}, r.state)
 	if err != nil {
 		r.conclude(fmt.Errorf("%s cannot start: %w", s.Program, err))
 		return
@@ -112,6 +118,21 @@ func (s *supervisor) daemonHasReleased(m message) error {
 		s.daemon.tell(message{Kind: proceed})
 	}
 	return nil
+}
+
+// replaceDeadStandby is for a standby that has been given the mount, and has died before it said that it serves. It may have
+// acknowledged changes by then, which only the same binary with the same options can replay. So that gets a second try.
+func (s *supervisor) replaceDeadStandby() error {
+	r, dead := s.restart, s.daemon
+	if dead.farewell == nil && !r.hasRetried {
+		r.hasRetried = true
+		reason := api.Text(fmt.Sprintf("pid %d: %s", dead.pid, dead.fate()))
+		if next, err := s.spawn(r.binary, Briefing{Cause: api.RestartCrash, Reason: reason, Restarts: r.restarts}, r.state); err == nil {
+			r.standby, s.daemon = next, next
+			return nil
+		}
+	}
+	return s.fallBack(fmt.Errorf("%s could not take over: %s", s.Program, dead.fate()))
 }
 
 // fallBack starts the old binary again, after the old daemon has released the mount.

@@ -263,7 +263,7 @@ func (s *supervisor) replaceDeadDaemon() error {
 		return fmt.Errorf("the daemon died: %s", dead.fate())
 	}
 	if s.restart != nil && dead == s.restart.standby {
-		return s.fallBack(fmt.Errorf("%s could not take over: %s", s.Program, dead.fate()))
+		return s.replaceDeadStandby()
 	}
 	s.cancelRestart(errors.New("the daemon has died"))
 
