@@ -414,3 +414,17 @@ func TestSegmentsOfAFailedReplayAreNotTakenForLostCommits(t *testing.T) {
 	require.Empty(t, r.txn.Recovery.SetAside)
 	r.requireClean()
 }
+
+// The open files of a mount learn of a loss only when a daemon adopts the mount, which can fail.
+func TestALossIsKeptUntilTheMountIsAdopted(t *testing.T) {
+	r, _, _ := withUncommittedData(t)
+	kernelHas := func(uint64) bool { return true }
+	r.Mount().Begin(kernelHas)
+	r.txn.Redo.Spoil(syscall.EIO)
+	r.crash()
+	r.remount()
+	require.Error(t, r.ReplayFailure())
+	r.Mount().Begin(kernelHas)
+	r.remount()
+	require.NoError(t, r.ReplayFailure())
+}

@@ -174,6 +174,8 @@ func (v *Volume) Close() error {
 	v.txn.Blocks.AbortReads(v.scheduler.Stop)
 	var err error
 	switch {
+	case v.ReplayFailure() != nil && v.files.Mount().AwaitsAdoption():
+		// The mount's open files have not been told of the loss, so the next process must find it.
 	case v.ReplayFailure() != nil:
 		err = v.txn.Redo.Empty()
 	case !v.txn.ReadOnly():

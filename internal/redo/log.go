@@ -154,8 +154,8 @@ func (l *Log) EndEpoch() {
 	l.moveTo(position{durable: l.position.durable, frozen: l.position.current, current: next})
 }
 
-// SumOfCommit returns the checksum by which recovery tells this volume's commit from another writer's.
-func SumOfCommit(parts [][]byte) uint32 {
+// sumOfCommit returns the checksum by which recovery tells this volume's commit from another writer's.
+func sumOfCommit(parts [][]byte) uint32 {
 	sum := uint32(len(parts))
 	for _, part := range parts {
 		sum = crc32.Update(sum, castagnoli, part)
@@ -166,7 +166,7 @@ func SumOfCommit(parts [][]byte) uint32 {
 // BeforeAppend comes before the commit of the epoch that has ended enters the journal.
 func (l *Log) BeforeAppend(commit uint64, parts [][]byte) {
 	if l.isActive() {
-		l.header.appendingSum.Store(SumOfCommit(parts))
+		l.header.appendingSum.Store(sumOfCommit(parts))
 		l.header.appending.Store(commit)
 	}
 }

@@ -42,7 +42,7 @@ func (l *Log) Inspect(last uint64, readCommit func() ([][]byte, error)) error {
 		if err != nil {
 			return err
 		}
-		switch sum := SumOfCommit(parts); {
+		switch sum := sumOfCommit(parts); {
 		case h.fencing.Load() == last && len(parts) == 1 && len(parts[0]) == 0:
 			l.Fenced(last)
 			return nil

@@ -20,6 +20,9 @@ import (
 // keptVersion names the layout of this package's records in kept memory. Another release may read them.
 const keptVersion = 1
 
+// allInherited stands for the last inherited inode until Begin, since a replay may yet add inodes.
+const allInherited = math.MaxUint64
+
 // Mount is what the server of a mount needs of the file layer, beyond files and names. It takes inode numbers as the kernel has them.
 type Mount struct {
 	fs *FS
@@ -55,8 +58,7 @@ func (fs *FS) openKept(memory *kept.Memory) error {
 		fs.allocations.kept.RemoveAll()
 		return nil
 	}
-	// A replay may yet add inodes.
-	fs.nodes.lastInherited.Store(math.MaxUint64)
+	fs.nodes.lastInherited.Store(allInherited)
 	fs.losses.restore()
 	return nil
 }
@@ -69,7 +71,7 @@ func (m *Mount) Begin(kernelHas func(ino uint64) bool) {
 	case !m.isMounted.Swap(true):
 		m.fs.txn.Report("dropping the receipts of an earlier mount", m.fs.blocks.Memory.Kept.DropReceipts())
 		m.marker.Add(0)
-	case m.fs.nodes.lastInherited.CompareAndSwap(math.MaxUint64, m.fs.lastIno.Load()) && m.fs.txn.CheckWritable() == nil:
+	case m.fs.nodes.lastInherited.CompareAndSwap(allInherited, m.fs.lastIno.Load()) && m.fs.txn.CheckWritable() == nil:
 		m.fs.restoreAllocations()
 	}
 }
@@ -83,6 +85,9 @@ func (m *Mount) End() {
 
 // Outlives reports whether the volume stays mounted when it is closed.
 func (m *Mount) Outlives() bool { return m.isMounted.Load() }
+
+// AwaitsAdoption reports whether the volume is still mounted from an earlier process, and Begin has not been called yet.
+func (m *Mount) AwaitsAdoption() bool { return m.LastInherited() == allInherited }
 
 // LastInherited returns the highest inode number that an earlier process may have given to the kernel, outside snapshots.
 func (m *Mount) LastInherited() uint64 { return m.fs.nodes.lastInherited.Load() }
