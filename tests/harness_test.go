@@ -299,7 +299,7 @@ func (m *mount) crash(signal syscall.Signal) {
 // restart hands the mount to a new daemon, with the options changed.
 func (m *mount) restart(options ...string) {
 	m.t.Helper()
-	require.Equal(m.t, outcome{}, m.run("restart", m.point, "-o", strings.Join(options, ",")))
+	require.Equal(m.t, outcome{stderr: "gpufs: restarted " + m.point + "\n"}, m.run("restart", m.point, "-o", strings.Join(options, ",")))
 }
 
 // status returns what the daemon says of itself. Unlike stats, it does not commit.

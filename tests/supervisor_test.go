@@ -72,31 +72,53 @@ func TestCrashLoopIsGivenUpLoudly(t *testing.T) {
 }
 
 func TestMountAfterAKillWorksOnce(t *testing.T) {
-	for name, between := range map[string]func(*mount){
-		"at once":           func(*mount) {},
-		"after recovery":    func(m *mount) { m.daemonPID() },
-		"after lazy umount": func(m *mount) { execute(m.t, exec.Command("fusermount3", "-uz", m.point)).ok(m.t) },
-		"after unmount":     func(m *mount) { m.run("unmount", m.point).ok(m.t) },
-		"with another flag": func(m *mount) { m.options = append(m.options, "dirsync") },
+	for name, c := range map[string]struct {
+		staysOpen bool
+		between   func(*mount)
+	}{
+		"at once":           {true, func(*mount) {}},
+		"after recovery":    {true, func(m *mount) { m.daemonPID() }},
+		"after lazy umount": {false, func(m *mount) { execute(m.t, exec.Command("fusermount3", "-uz", m.point)).ok(m.t) }},
+		"after unmount":     {false, (*mount).unmount},
+		"with another flag": {false, func(m *mount) { m.options = append(m.options, "dirsync") }},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := mounted(t, "codec=deflate:7")
 			file := m.open("file", os.O_RDWR|os.O_CREATE)
 			requireAppends(t, file, "acknowledged")
+			if !c.staysOpen {
+				require.NoError(t, file.Close())
+			}
 			require.NoError(t, syscall.Kill(m.daemonPID(), syscall.SIGKILL))
 			m.options = []string{"codec=lz4"}
-			between(m)
+			c.between(m)
 			m.mount()
 			m.write("new", []byte("writable"))
 			m.requireHas("file", []byte("acknowledged"))
 			s := m.status()
 			require.Equal(t, "lz4 3", fmt.Sprint(s.Codec, " ", s.Level))
 			requireFailure(t, m.tryMount(), "is in use")
-			if name == "at once" || name == "after recovery" {
+			if c.staysOpen {
 				requireAppends(t, file, " and still open")
 			}
 		})
 	}
+}
+
+func TestMountAfterACrashNeverEndsAMountThatIsInUse(t *testing.T) {
+	result := onMachine(t, withHelpers+`
+		mkdir /mnt/bound; gpufs mount store /mnt/x; exec 3> /mnt/x/file
+		kill -9 $(gpufs stats /mnt/x --json | sed -n 's/.*"pid": \(.*\),/\1/p')
+		fails gpufs mount store /mnt/x -o dirsync 3>&-
+		echo kept >&3; exec 3>&-; mount --bind /mnt/x /mnt/bound
+		fails gpufs mount store /mnt/x -o dirsync
+		gpufs unmount /mnt/x; fails gpufs mount store /mnt/x
+		grep kept /mnt/bound/file; gpufs unmount /mnt/bound
+	`)
+	result.ok(t)
+	require.Contains(t, result.stderr, "is busy, in use by bash")
+	require.Contains(t, result.stderr, "also mounted at /mnt/bound")
+	require.Contains(t, result.stderr, "still mounted at /mnt/bound")
 }
 
 func TestUnmountWhileNoDaemonIsAlive(t *testing.T) {

@@ -63,7 +63,7 @@ func mountCommand() *cobra.Command {
 				return err
 			}
 			if foreground {
-				return mounting.MountInForeground(c.Context(), config)
+				return mounting.MountInForeground(config)
 			}
 			return mounting.Mount(c.Context(), config)
 		},

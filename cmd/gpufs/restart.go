@@ -28,7 +28,11 @@ func restartCommand() *cobra.Command {
 			case all || len(args) == 0:
 				return usage.Errorf("give either a MOUNTPOINT, or --all without options; see gpufs restart --help")
 			}
-			return mounting.Restart(c.Context(), args[0], optionLists)
+			err := mounting.Restart(c.Context(), args[0], optionLists)
+			if err == nil {
+				human.Tell(os.Stderr, "restarted "+args[0])
+			}
+			return err
 		},
 	}
 	command.Flags().StringArrayVarP(&optionLists, "options", "o", nil, "mount options to change, separated by commas")

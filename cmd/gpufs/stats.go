@@ -325,6 +325,12 @@ func (s stats) print() {
 		}
 		printRow("pending", pending)
 	}
+	if s.ReadOnly && s.Failure == "" && s.PID != 0 {
+		printRow("mounted", "read-only")
+	}
+	if s.PID != 0 && s.SupervisorPID == 0 {
+		printRow("supervisor", "none, so the mount survives no crash and cannot restart; unmount and mount again")
+	}
 	printCounts("restarts", s.Restarts)
 	if s.Health != nil {
 		s.Health.print()

@@ -58,7 +58,7 @@ func (d *daemon) changedOptions(given []string, replace bool) ([]string, error) 
 	running := &d.config.Options
 	all := given
 	if !replace {
-		all = slices.Concat(d.config.OptionLists, given)
+		all = mountopt.Amend(d.config.OptionLists, given)
 	}
 	// The installed binary judges the options that this one does not know.
 	wanted, err := mountopt.Parse(slices.DeleteFunc(mountopt.Split(all), mountopt.IsUnknown))

@@ -2,9 +2,9 @@ package mounting
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"slices"
-	"syscall"
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/interrupt"
@@ -18,7 +18,7 @@ import (
 
 // A script may kill a daemon and then mount again, not knowing that the supervisor has brought the mount back. So for a while
 // after a crash, one mount on the same mountpoint takes the old one over. If it can, it restarts that with its own options, and
-// the programs that use it carry on. Otherwise it ends the old mount first.
+// the programs that use it carry on. Otherwise it unmounts the old one first, but never while that is in use.
 
 // Mount starts a mount in the background, and returns once it works. If the user interrupts it, nothing is mounted.
 func Mount(ctx context.Context, config daemon.Config) error {
@@ -26,7 +26,7 @@ func Mount(ctx context.Context, config daemon.Config) error {
 		if done, err := restartInPlace(ctx, old, config); done {
 			return err
 		}
-		if err := makeWay(ctx, old, config); err != nil {
+		if err := makeWay(old, config); err != nil {
 			return err
 		}
 	}
@@ -36,10 +36,10 @@ func Mount(ctx context.Context, config daemon.Config) error {
 }
 
 // MountInForeground makes this process the supervisor of a mount, as daemon.Run does.
-func MountInForeground(ctx context.Context, config daemon.Config) error {
+func MountInForeground(config daemon.Config) error {
 	if !daemon.IsSpawned() {
 		if old := replaceableAt(config.Mountpoint); old != nil {
-			if err := makeWay(ctx, old, config); err != nil {
+			if err := makeWay(old, config); err != nil {
 				return err
 			}
 		}
@@ -49,14 +49,11 @@ func MountInForeground(ctx context.Context, config daemon.Config) error {
 
 // replaceableAt returns nil unless a daemon that mounted there may be taken over. It waits for a recovery that is in progress.
 func replaceableAt(mountpoint string) *control.Daemon {
-	var old *control.Daemon
-	m, found, err := mounttable.At(mountpoint)
-	if found {
-		old, err = control.ForMount(m)
-	} else if err == nil {
-		// A lazy unmount leaves the daemon running while files are open.
-		old, err = control.ForMountpoint(mountpoint)
+	m, found, _ := mounttable.At(mountpoint) // Without a mount table, the daemon fails to start and says why.
+	if !found {
+		return nil
 	}
+	old, err := control.ForMount(m)
 	if err != nil || !old.Status.Replaceable || string(old.Status.Mountpoint) != mountpoint || !old.SharesView() {
 		return nil
 	}
@@ -93,46 +90,25 @@ func restartInPlace(ctx context.Context, old *control.Daemon, config daemon.Conf
 	return true, err
 }
 
-// makeWay removes the old mount. Another store may be a typing error, so for that it never takes a mount from its users.
-func makeWay(ctx context.Context, old *control.Daemon, config daemon.Config) error {
-	if string(old.Status.Store) == string(config.Store) {
-		return end(ctx, old)
-	}
+// makeWay unmounts the old mount, unless something uses it. The new daemon then waits for the store, as after any unmount.
+func makeWay(old *control.Daemon, config daemon.Config) error {
 	if !old.IsMountedHere() || !config.Options.Create && config.Store.IsVacantFolder() {
-		// Either nothing is in the way, or the new mount is refused as on any other live one.
+		// The new mount is refused as beside any other daemon, if this one stays in its way.
 		return nil
 	}
 	m, _, err := mounttable.At(config.Mountpoint)
 	if err != nil {
 		return err
 	}
-	return m.Unmount()
-}
-
-// end returns once a daemon has unmounted, even if the mount is busy, and has closed its store.
-func end(ctx context.Context, old *control.Daemon) error {
-	exit, err := control.Start(ctx, old, api.AwaitExit, api.None{})
-	if err != nil {
-		return nil //nolint:nilerr // It has just exited. If not, the new mount says what is in its way.
+	if elsewhere := m.Elsewhere(); elsewhere != "" {
+		err = fmt.Errorf("it is also mounted at %s; unmount that, or stop that container, first", elsewhere)
+	} else {
+		err = m.Unmount()
 	}
-	defer exit.Cancel()
-	pidfd, pidfdErr := openLastProcess(old)
-	if err := syscall.Kill(old.Status.PID, syscall.SIGTERM); err != nil && err != syscall.ESRCH {
-		return err
+	// A daemon that has lost its supervisor may have unmounted by itself.
+	if err != nil && old.IsMountedHere() {
+		return fmt.Errorf("the mount on %s has survived a crash and still works, and cannot be replaced: %w", m.Point, err)
 	}
-	_, err = explainWait(ctx, old, func() (bool, error) {
-		// What the old mount could not store is no reason to refuse the new one.
-		if err := awaitClosed(exit, string(old.Status.Mountpoint)); target.IsLoss(err) {
-			human.Tell(os.Stderr, "warning: "+err.Error())
-		}
-		return true, nil
-	})
-	if err != nil {
-		return err
-	}
-	if pidfdErr == nil {
-		awaitProcess(pidfd)
-	}
-	human.Tell(os.Stderr, "ended the mount on "+string(old.Status.Mountpoint)+", which had survived the death of its daemon or its supervisor")
+	human.Tell(os.Stderr, "unmounted the idle mount on "+m.Point+", which had survived a crash")
 	return nil
 }

@@ -55,8 +55,7 @@ func Unmount(ctx context.Context, path string, lazy bool) error {
 	exited := make(chan error, 1)
 	go func() { exited <- awaitClosed(exit, m.Point) }()
 	err = m.Unmount()
-	// Whoever has just killed the daemon expects a dead mount, which is detached even if it is busy.
-	if err != nil && (lazy || daemon.Status.Replaceable) {
+	if err != nil && lazy {
 		err = m.Detach()
 	}
 	if err != nil {

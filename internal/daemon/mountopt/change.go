@@ -37,3 +37,17 @@ func Compact(lists []string) []string {
 	}
 	return options
 }
+
+// Amend returns the present options followed by the given ones. A new codec drops the old one, and with it a level that was
+// written as in zstd:6.
+func Amend(present, given []string) []string {
+	isCodec := func(option string) bool {
+		name, _, _ := strings.Cut(strings.ToLower(strings.TrimSpace(option)), "=")
+		return name == "codec" || strings.HasPrefix(name, "compress")
+	}
+	present, given = Split(present), Split(given)
+	if slices.ContainsFunc(given, isCodec) {
+		present = slices.DeleteFunc(present, isCodec)
+	}
+	return append(present, given...)
+}

@@ -17,3 +17,8 @@ func TestCompactKeepsWhatStillMatters(t *testing.T) {
 		require.Equal(t, want, strings.Join(Compact([]string{given}), ","))
 	}
 }
+
+func TestNewCodecDropsTheLevelOfTheOldOne(t *testing.T) {
+	require.Equal(t, []string{"io=direct", "codec=lz4"}, Amend([]string{"codec=zstd:6,io=direct"}, []string{"codec=lz4"}))
+	require.Equal(t, []string{"codec=zstd:6", "io=direct"}, Amend([]string{"codec=zstd:6"}, []string{"io=direct"}))
+}
