@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -107,21 +108,62 @@ func compareTrees(dir, reference string, visit func(path, referencePath string) 
 	})
 }
 
-// compareFiles reads the file at path both past the page cache and through it.
+// compareFiles reads the file at path both past the page cache and through it. The caller has compared the sizes.
 func compareFiles(path, referencePath string) error {
-	want, wantErr := os.ReadFile(referencePath)
-	uncached, uncachedErr := readUncached(path)
-	cached, cachedErr := os.ReadFile(path)
-	if err := errors.Join(wantErr, uncachedErr, cachedErr); err != nil {
-		return err
-	}
-	if err := compareBytes(uncached, want); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
-	}
-	if err := compareBytes(cached, want); err != nil {
-		return fmt.Errorf("%s in the page cache: %w", path, err)
+	for _, flags := range []int{unix.O_DIRECT, 0} {
+		file, err := os.OpenFile(path, os.O_RDONLY|flags, 0)
+		if err != nil {
+			return err
+		}
+		reference, err := os.Open(referencePath)
+		if err == nil {
+			err = errors.Join(compareData(file, reference), reference.Close())
+		}
+		if err = errors.Join(err, file.Close()); err != nil {
+			return fmt.Errorf("%s, opened with flags %#x: %w", path, flags, err)
+		}
 	}
 	return nil
+}
+
+// compareData skips ranges that are holes in both files, after the first piece. fsstress makes sparse files of gigabytes.
+func compareData(file, reference *os.File) error {
+	for offset := int64(0); offset < math.MaxInt64; {
+		got, gotErr := readPiece(file, offset, pieces[0][:])
+		want, wantErr := readPiece(reference, offset, pieces[1][:])
+		if err := errors.Join(gotErr, wantErr, compareBytes(got, want)); err != nil {
+			return fmt.Errorf("at offset %d: %w", offset, err)
+		}
+		next, gotErr := nextData(file, offset+pieceSize)
+		nextWanted, wantErr := nextData(reference, offset+pieceSize)
+		if err := errors.Join(gotErr, wantErr); err != nil {
+			return err
+		}
+		offset = min(next, nextWanted)
+	}
+	return nil
+}
+
+const pieceSize = 1 << 20
+
+// pieces are compareData's buffers. A workload compares one file at a time.
+var pieces [2][pieceSize]byte
+
+func readPiece(file *os.File, offset int64, buffer []byte) ([]byte, error) {
+	count, err := file.ReadAt(buffer, offset)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return buffer[:count], err
+}
+
+// nextData returns math.MaxInt64 if there is no more.
+func nextData(file *os.File, offset int64) (int64, error) {
+	next, err := file.Seek(offset, unix.SEEK_DATA)
+	if errors.Is(err, unix.ENXIO) {
+		return math.MaxInt64, nil
+	}
+	return next, err
 }
 
 // descriptorPath returns a path that leads to an open file, even a deleted one.
