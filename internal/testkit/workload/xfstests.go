@@ -65,8 +65,8 @@ func (f *fsstress) run(dir string, seed int32) ([]string, error) {
 	if err := os.RemoveAll(tree); err != nil {
 		return nil, err
 	}
-	// sync would flush all of the machine's filesystems. bulkstat exists only on XFS.
-	arguments := fmt.Sprint("-v -V -p 2 -n 150 -f sync=0 -f bulkstat=0 -f bulkstat1=0 -s ", seed)
+	// sync would flush all of the machine's filesystems. bulkstat exists only on XFS, and getattr can print an unset variable.
+	arguments := fmt.Sprint("-v -V -p 2 -n 150 -f sync=0 -f bulkstat=0 -f bulkstat1=0 -f getattr=0 -s ", seed)
 	command := exec.Command(f.Program, append(strings.Fields(arguments), "-d", tree)...)
 	output, err := command.CombinedOutput()
 	if err != nil {
