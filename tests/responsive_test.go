@@ -155,7 +155,8 @@ func TestPausedCopyHoldsOnlyWhatItStillNeeds(t *testing.T) {
 		require.NoError(t, os.Remove(m.path(fmt.Sprint("checkpoint", n-1))))
 	}
 	require.Positive(t, held())
-	require.LessOrEqual(t, held(), int64(len(first)+1<<20))
+	// The first checkpoint leaves a few segments open, which the second one then fills.
+	require.LessOrEqual(t, held(), int64(len(first)+checkpointBytes))
 	require.Regexp(t, `\nheld +[\d.]+ MiB of dead space`, m.run("stats", m.point).ok(t))
 	require.Regexp(t, `\ngpufs_held_bytes\{.*\} [1-9]`, scrape(t, m.stats().Metrics))
 

@@ -104,7 +104,7 @@ func FuzzSpansAndRanges(f *testing.F) {
 
 func FuzzKeys(f *testing.F) {
 	f.Add(uint64(1), uint8(0))
-	var keys, others Keys
+	keys, others := NewKeys(Secret{1}), NewKeys(Secret{2})
 	f.Fuzz(func(t *testing.T, handle uint64, bit uint8) {
 		key := keys.Of(handle)
 		require.Equal(t, handle, keys.Handle(key))
