@@ -18,13 +18,22 @@ import (
 
 // These tests restart and kill a mount's daemon at random moments, under workloads that must notice nothing.
 
+// needTimeInABucket skips a test of all workloads at once in the quick pass with buckets, where it would take minutes.
+func needTimeInABucket(t *testing.T) {
+	if !thorough {
+		needFolder(t)
+	}
+}
+
 func TestWorkloadsOutliveRestartsAndKills(t *testing.T) {
+	needTimeInABucket(t)
 	x := newTorture(t, mounted(t))
 	x.startAllWorkloads()
 	x.run(rounds(4, 200), func() {})
 }
 
 func TestWorkloadsOutliveRestartsAndKillsBesideJobs(t *testing.T) {
+	needTimeInABucket(t)
 	m := mounted(t, "memory=32M")
 	m.run("set", m.point, "dedup=auto").ok(t)
 	x := newTorture(t, m)
