@@ -24,7 +24,7 @@ func Build(dir string) (cuda.Opener, error) {
 	_, thisFile, _, _ := runtime.Caller(0)
 	sources := filepath.Join(filepath.Dir(thisFile), "../../../kernels")
 	program := filepath.Join(dir, "hostgpu")
-	compile := exec.Command("g++", "-std=c++20", "-O2", "-g", "-Wall", "-fno-strict-aliasing", "-fcf-protection=none",
+	compile := exec.Command("g++", "-std=c++20", "-O2", "-g1", "-Wall", "-fno-strict-aliasing", "-fcf-protection=none",
 		"-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0",
 		"-o", program, "host/device.cc", "host/simt.cc")
 	compile.Dir = sources
