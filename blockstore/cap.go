@@ -85,17 +85,25 @@ func (c *Capped) List(kind Kind, after uint64) (map[uint64]int64, error) {
 	return sizes, err
 }
 
-// sizeOf returns a function that gives a disk's size without a system call, and that follows the changes of a limit.
-func sizeOf(disk Disk) (size func() int64, err error) {
-	capped, isCapped := disk.(*Capped)
-	if isCapped {
-		disk = capped.Disk
+// diskSize gives a disk's size without a system call, and follows the changes of a limit.
+type diskSize struct {
+	total  int64
+	capped *Capped // nil for any other disk
+}
+
+func sizeOf(disk Disk) (size diskSize, err error) {
+	if capped, isCapped := disk.(*Capped); isCapped {
+		size.capped, disk = capped, capped.Disk
 	}
-	total, _, err := disk.Space()
-	if !isCapped {
-		return func() int64 { return total }, err
+	size.total, _, err = disk.Space()
+	return size, err
+}
+
+func (s diskSize) bytes() int64 {
+	if s.capped == nil {
+		return s.total
 	}
-	return func() int64 { return min(total, capped.Limit()) }, err
+	return min(s.total, s.capped.Limit())
 }
 
 func (c *Capped) resize(name Name, size int64) {

@@ -36,7 +36,7 @@ type Place struct {
 type Segments struct {
 	disk     Disk
 	space    *Space
-	diskSize func() int64
+	diskSize diskSize
 
 	borrowMu sync.Mutex // is held to append to the borrowed segment, and comes before mu
 	// removals counts removed segments, whose files may have been recycled and overwritten since.
@@ -92,7 +92,7 @@ func (s *Segments) limit() int64 {
 	if s.disk.WriteOnce() {
 		usual = maxObjectSize
 	}
-	return segmentLimit(s.bytes, s.diskSize(), usual)
+	return segmentLimit(s.bytes, s.diskSize.bytes(), usual)
 }
 
 func segmentLimit(bytes, diskSize, usual int64) int64 {

@@ -27,7 +27,7 @@ import (
 // A steady stream of claims costs no system call.
 type Space struct {
 	disk     Disk
-	diskSize func() int64
+	diskSize diskSize
 
 	mu     sync.Mutex // guards the fields below
 	spares *spares    // nil if the whole reserve is loose
@@ -126,7 +126,7 @@ func (s *Space) grow(payloads, records int64) bool {
 	s.growError = nil
 	p := s.needed(payloads, records)
 	if s.spares != nil {
-		err := s.spares.grow(p, s.diskSize())
+		err := s.spares.grow(p, s.diskSize.bytes())
 		if errors.Is(err, errors.ErrUnsupported) {
 			s.spares.trim(reserveSizes{})
 			s.spares, p = nil, reserveSizes{loose: p.total()}
@@ -218,7 +218,7 @@ func (s *Space) claimLeaving(bytes, left int64) bool {
 	case s.spares == nil:
 		s.resize(s.loose + lacking)
 	default:
-		_ = s.spares.grow(reserveSizes{segments: needed}, s.diskSize()) // what it got is measured below
+		_ = s.spares.grow(reserveSizes{segments: needed}, s.diskSize.bytes()) // what it got is measured below
 	}
 	fits := s.payloadRoom() >= needed
 	if fits {

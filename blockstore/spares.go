@@ -292,7 +292,7 @@ func (s *Space) replaceLoan() bool {
 	return s.withSpares(func(all *spares) bool {
 		lent, p := all.lent, s.needed(0, 0)
 		all.lent = 0
-		if all.grow(reserveSizes{segments: p.segments}, s.diskSize()) == nil {
+		if all.grow(reserveSizes{segments: p.segments}, s.diskSize.bytes()) == nil {
 			return true
 		}
 		all.lent = lent
