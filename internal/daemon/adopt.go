@@ -47,6 +47,11 @@ func (d *daemon) takeOver(signals <-chan os.Signal) error {
 
 func (d *daemon) becomeReplaceable() { d.replaceableUntil.Store(new(time.Now().Add(replaceableFor))) }
 
+// promotesFollower reports whether this daemon is a writer that takes over from a follower.
+func (d *daemon) promotesFollower() bool {
+	return !d.config.Options.ReadOnly() && !d.inherited.WasWriter && d.config.Store.AllowsReadersBesideWriter()
+}
+
 // prepare does all that needs neither the store nor the mount. For a restart, the old daemon is still serving meanwhile, and
 // prepare returns once it has stopped.
 func (d *daemon) prepare() error {
@@ -61,7 +66,7 @@ func (d *daemon) prepare() error {
 	if err == nil {
 		err = d.acquireResources()
 	}
-	if err == nil && writable && !d.inherited.WasWriter && d.config.Store.AllowsReadersBesideWriter() {
+	if err == nil && d.promotesFollower() {
 		// Taking the lease can fail or take long, and a follower does not stand in its way.
 		d.store, err = store.Open(d.config.Store, true, d.bucketOptions())
 	}

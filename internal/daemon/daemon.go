@@ -163,7 +163,7 @@ func (d *daemon) becomeReady(signals chan os.Signal) error {
 		if err := d.control.ListenOn(d.take(controlFile)); err != nil {
 			return err
 		}
-		if !d.inherited.WasWriter && !d.config.Options.ReadOnly() && d.config.Store.AllowsReadersBesideWriter() {
+		if d.promotesFollower() {
 			// The socket's name must now lead from the store to this daemon.
 			return d.listen()
 		}
