@@ -114,6 +114,11 @@ func (d *daemon) run(ready func()) error {
 	signal.Ignore(syscall.SIGPIPE, syscall.SIGXFSZ)
 
 	if err := d.becomeReady(signals); err != nil {
+		if d.adopts() && d.server != nil {
+			// Requests may have been answered, so the supervisor must take this for a crash.
+			d.log.Error("cannot finish taking the mount over", "error", err)
+			return err
+		}
 		d.link.Exiting(err)
 		return err
 	}
@@ -159,7 +164,6 @@ func (d *daemon) becomeReady(signals chan os.Signal) error {
 		}
 		d.lifecycle.advance(starting, serving)
 		d.log.Info("restarted", "cause", d.link.Cause, "options", strings.Join(d.config.OptionLists, ","), "pid", os.Getpid())
-		// An error ends the process as a crash would, since the mount must stay for the next daemon.
 		if err := d.control.ListenOn(d.take(controlFile)); err != nil {
 			return err
 		}

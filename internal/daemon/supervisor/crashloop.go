@@ -28,3 +28,6 @@ func (l *crashLoop) record(served time.Duration, wasKilled bool) (giveUp bool) {
 	}
 	return l.failures >= maxFailures || l.kills >= maxKills
 }
+
+// backOff waits after a failed start, since its cause, such as a lack of memory, may pass.
+func (l *crashLoop) backOff() { time.Sleep(time.Duration(l.failures) * 200 * time.Millisecond) }

@@ -15,7 +15,8 @@
 //	           ◀──────  outcome         ◀──  serving
 //	tells its client, and exits
 //
-// Until the old daemon has released the mount, a failure only ends the new one. After that, it starts the old binary again.
+// Until the old daemon has released the mount, a failure only ends the new one. After that, a refusal starts the old binary again.
+// A crash starts the new one again, since the new daemon answers requests before it says serving.
 //
 // # Versions
 //

@@ -22,8 +22,9 @@ type restartInProgress struct {
 	// state and restarts are what the standby was started with.
 	state    json.RawMessage
 	restarts api.Restarts
-	// hasRetried is set once a standby that crashed has been replaced.
-	hasRetried bool
+	// mayHaveServed is set once a standby has crashed after it was given the mount. crashLoop counts the deaths from then on.
+	mayHaveServed bool
+	crashLoop     crashLoop
 	// timer runs until the standby is prepared, and is nil afterwards.
 	timer *time.Timer
 	// failure is set once the restart has failed, if the old daemon cannot be told yet.
@@ -120,12 +121,16 @@ func (s *supervisor) daemonHasReleased(m message) error {
 	return nil
 }
 
-// replaceDeadStandby is for a standby that has been given the mount, and has died before it said that it serves. It may have
-// acknowledged changes by then, which only the same binary with the same options can replay. So that gets a second try.
+// replaceDeadStandby is for a standby that has been given the mount, and has died before it said that it serves. Unless it has
+// left with a farewell, it may have acknowledged changes, which only the same binary with the same options can replay. So that is
+// started again for as long as it would be after any other crash. The old binary comes only in place of giving the mount up.
 func (s *supervisor) replaceDeadStandby() error {
 	r, dead := s.restart, s.daemon
-	if dead.farewell == nil && !r.hasRetried {
-		r.hasRetried = true
+	r.mayHaveServed = r.mayHaveServed || dead.farewell == nil
+	if r.mayHaveServed && !r.crashLoop.record(0, dead.wasKilled()) {
+		if dead.farewell != nil {
+			r.crashLoop.backOff()
+		}
 		reason := api.Text(fmt.Sprintf("pid %d: %s", dead.pid, dead.fate()))
 		if next, err := s.spawn(r.binary, Briefing{Cause: api.RestartCrash, Reason: reason, Restarts: r.restarts}, r.state); err == nil {
 			r.standby, s.daemon = next, next

@@ -277,8 +277,7 @@ func (s *supervisor) replaceDeadDaemon() error {
 	case dead.farewell != nil && s.stopSignal != 0:
 		return s.giveUp(fmt.Errorf("no daemon could take over before the unmount (%s)", dead.fate()))
 	case dead.farewell != nil:
-		// The cause of a failed start, such as a lack of memory, may pass.
-		time.Sleep(time.Duration(s.crashLoop.failures) * 200 * time.Millisecond)
+		s.crashLoop.backOff()
 	default:
 		s.restarts[api.RestartCrash]++
 	}
