@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -393,6 +394,30 @@ func TestSupervisorOutlivesAnOldDaemonThatDiesDuringThePause(t *testing.T) {
 	eventually(t, func() bool { return !strings.HasSuffix(executableOf(before.SupervisorPID), "(deleted)") })
 	m.restart()
 	require.Equal(t, before.SupervisorPID, m.status().SupervisorPID)
+	m.requireHas("file", []byte("kept"))
+}
+
+func TestSignalWhileTheSupervisorReplacesItselfUnmounts(t *testing.T) {
+	needRoot(t)
+	needFolder(t)
+	m, program := mountedFromCopy(t)
+	m.write("file", []byte("kept"))
+	supervisor := m.status().SupervisorPID
+	install(t, binary, program)
+	restart := m.command("restart", m.point)
+	require.NoError(t, restart.Start())
+	// The loop does not sleep, so that the signal usually comes before the new binary can handle it.
+	for deadline := time.Now().Add(time.Minute); executableOf(supervisor) != program; {
+		require.True(t, time.Now().Before(deadline), "the supervisor has not replaced itself")
+	}
+	require.NoError(t, syscall.Kill(supervisor, syscall.SIGTERM))
+	_ = restart.Wait() // It fails unless the signal came late.
+	eventually(t, func() bool {
+		log, _ := os.ReadFile(m.store + "/gpufs.log")
+		return strings.Contains(string(log), "msg=unmounted")
+	})
+	require.NoFileExists(t, m.path("file"))
+	m.mount()
 	m.requireHas("file", []byte("kept"))
 }
 

@@ -233,6 +233,10 @@ func (d *daemon) serve(signals <-chan os.Signal) error {
 			d.log.Info("unmounting", "signal", received.String())
 			return d.unmountAndClose()
 		case <-lost:
+			if d.link.DiedOfStopSignal() {
+				d.log.Info("unmounting, because a signal has ended the supervisor during its upgrade")
+				return d.unmountAndClose()
+			}
 			lost = nil
 			d.becomeReplaceable()
 			if !d.inherited.Background {

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -40,6 +41,8 @@ type Link struct {
 	conn     *net.UnixConn
 	messages chan message
 	lost     chan struct{}
+	// isReexecuting is set while a stop signal would kill the supervisor.
+	isReexecuting atomic.Bool
 }
 
 // Attach connects a process that a supervisor has started.
@@ -78,8 +81,12 @@ func Attach() (*Link, error) {
 			if err != nil {
 				return
 			}
-			if m.Kind == handOver || m.Kind == proceed || m.Kind == outcome {
+			switch m.Kind {
+			case handOver, proceed, outcome:
 				l.messages <- m
+			case reexecuting, resumed:
+				l.isReexecuting.Store(m.Kind == reexecuting)
+			default:
 			}
 		}
 	}()
@@ -140,6 +147,9 @@ func (l *Link) askUntil(done <-chan struct{}, m message) error {
 
 // Lost returns a channel that is closed when the supervisor has died.
 func (l *Link) Lost() <-chan struct{} { return l.lost }
+
+// DiedOfStopSignal reports whether a supervisor that is lost has died at a moment when it could not pass a stop signal on.
+func (l *Link) DiedOfStopSignal() bool { return l.isReexecuting.Load() }
 
 // Keep makes the supervisor hold duplicates of the files, in place of any with the same names.
 func (l *Link) Keep(files Files) error { return l.send(message{Kind: keep, files: files}) }

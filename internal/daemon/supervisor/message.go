@@ -34,6 +34,9 @@ const (
 	proceed  kind = "proceed"
 	// outcome ends a restart. Its error is empty if a new daemon is serving as requested.
 	outcome kind = "outcome"
+	// From reexecuting until resumed, a stop signal kills the supervisor (reexec.go).
+	reexecuting kind = "reexecuting"
+	resumed     kind = "resumed"
 )
 
 // The messages of a daemon.

@@ -20,6 +20,10 @@ import (
 
 // After a restart the supervisor executes the new binary, so that nothing of the old release keeps running. Its pid and its
 // children stay. Only then does it tell the old daemon the outcome, so the restart is over when its command returns.
+//
+// For a few milliseconds the supervisor cannot handle a stop signal, and dies of it. Blocking or ignoring the signal across the exec
+// does not help, because Go's runtime undoes both before any code of ours runs. So the daemon is told when that time begins and
+// ends, and takes the supervisor's death within it for the signal.
 
 // memoVariable holds the number of the descriptor from which the new binary reads the memo.
 const memoVariable = "GPUFS_SUPERVISOR_MEMO"
@@ -48,11 +52,13 @@ func (s *supervisor) beginReexec(r *restartInProgress) {
 func (s *supervisor) reexec() {
 	r := s.awaitsReexec
 	s.awaitsReexec = nil
+	s.daemon.tell(message{Kind: reexecuting})
 	signal.Stop(s.stopSignals)
 	if s.restart == nil && s.daemon.status == nil && s.daemon.farewell == nil && s.stopSignal == 0 && len(s.stopSignals) == 0 {
 		_ = s.exec(r.old.conn)
 	}
 	signal.Notify(s.stopSignals, stopSignals...)
+	s.daemon.tell(message{Kind: resumed})
 	r.conclude(nil)
 	_ = s.daemon.conn.SetReadDeadline(time.Time{})
 	s.listenTo(s.daemon)
@@ -111,6 +117,12 @@ func Resume(hooks Hooks) error {
 	if err := errors.Join(err, file.Close(), os.Unsetenv(memoVariable)); err != nil {
 		return err
 	}
+	s.daemon = &child{pid: m.PID, thread: m.Thread, servingSince: time.Now()}
+	s.daemon.conn, err = connOf(os.NewFile(uintptr(m.Link), "link"))
+	if err != nil {
+		return err
+	}
+	s.daemon.tell(message{Kind: resumed})
 	_ = unix.Close(m.Binary) // newSupervisor has opened it again.
 	s.Config, s.state, s.restarts, s.hasServed = m.Config, m.State, m.Restarts, true
 	for name, fd := range m.Files {
@@ -118,11 +130,6 @@ func Resume(hooks Hooks) error {
 		if err != nil {
 			return err
 		}
-	}
-	s.daemon = &child{pid: m.PID, thread: m.Thread, servingSince: time.Now()}
-	s.daemon.conn, err = connOf(os.NewFile(uintptr(m.Link), "link"))
-	if err != nil {
-		return err
 	}
 	s.unreaped[m.PID] = s.daemon
 	s.listenTo(s.daemon)
