@@ -28,6 +28,9 @@ type child struct {
 	status *unix.WaitStatus
 	// hasEnded is set once the link has been read to its end.
 	hasEnded bool
+	// oomKillsAtStart is the OOM killer's count from before the daemon ran. sawOOMKill is set if that had risen at its death.
+	oomKillsAtStart uint64
+	sawOOMKill      bool
 }
 
 // event is a message from a child or, if message is nil, the end of its link.
@@ -43,7 +46,7 @@ func (s *supervisor) spawn(binary *os.File, briefing Briefing, state []byte) (*c
 		return nil, err
 	}
 	defer func() { _ = unix.Close(pair[1]) }()
-	c := &child{}
+	c := &child{oomKillsAtStart: countOOMKills(rootDirectory)}
 	c.conn, err = connOf(os.NewFile(uintptr(pair[0]), "link"))
 	if err != nil {
 		return nil, err
@@ -112,6 +115,9 @@ func (c *child) wasKilled() bool {
 	return c.farewell == nil && (c.status == nil || c.status.Signaled() && c.status.Signal() == unix.SIGKILL)
 }
 
+// wasKilledOnPurpose is false for a victim of the OOM killer, which has failed by itself.
+func (c *child) wasKilledOnPurpose() bool { return c.wasKilled() && !c.sawOOMKill }
+
 // fate says what has ended a daemon.
 func (c *child) fate() string {
 	if c.farewell != nil && c.farewell.Error != "" {
@@ -119,6 +125,8 @@ func (c *child) fate() string {
 	}
 	fate := "it was killed, or has crashed"
 	switch {
+	case c.wasKilled() && c.sawOOMKill:
+		fate = "it was killed when memory ran out; lower memory=, or allow the mount more"
 	case c.status == nil:
 	case c.status.Signaled():
 		fate = "it was ended by " + unix.SignalName(c.status.Signal())

@@ -3,8 +3,8 @@ package supervisor
 import "time"
 
 // crashLoop decides when to give up. A daemon that fails by itself soon after its start will probably do so again, perhaps
-// on the very request that the kernel resends. A kill comes from outside, so it counts only if it leaves the daemon no time
-// to do any work.
+// on the very request that the kernel resends. That includes running out of memory (oom.go). Any other kill comes from outside,
+// so it counts only if it leaves the daemon no time to do any work.
 type crashLoop struct{ failures, kills int }
 
 const (

@@ -58,6 +58,7 @@ func (s *supervisor) reap() {
 
 // bury returns once a child whose link has ended can neither write to the store nor take another request.
 func (s *supervisor) bury(c *child) {
+	c.sawOOMKill = countOOMKills(rootDirectory) > c.oomKillsAtStart
 	// Within this time nearly every process is gone, and its status says how it ended.
 	const patience = 300 * time.Millisecond
 	for since := time.Now(); ; time.Sleep(2 * time.Millisecond) {

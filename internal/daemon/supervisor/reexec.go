@@ -117,7 +117,7 @@ func Resume(hooks Hooks) error {
 	if err := errors.Join(err, file.Close(), os.Unsetenv(memoVariable)); err != nil {
 		return err
 	}
-	s.daemon = &child{pid: m.PID, thread: m.Thread, servingSince: time.Now()}
+	s.daemon = &child{pid: m.PID, thread: m.Thread, servingSince: time.Now(), oomKillsAtStart: countOOMKills(rootDirectory)}
 	s.daemon.conn, err = connOf(os.NewFile(uintptr(m.Link), "link"))
 	if err != nil {
 		return err

@@ -127,7 +127,7 @@ func (s *supervisor) daemonHasReleased(m message) error {
 func (s *supervisor) replaceDeadStandby() error {
 	r, dead := s.restart, s.daemon
 	r.mayHaveServed = r.mayHaveServed || dead.farewell == nil
-	if r.mayHaveServed && !r.crashLoop.record(0, dead.wasKilled()) {
+	if r.mayHaveServed && !r.crashLoop.record(0, dead.wasKilledOnPurpose()) {
 		if dead.farewell != nil {
 			r.crashLoop.backOff()
 		}

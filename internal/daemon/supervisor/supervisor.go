@@ -272,7 +272,7 @@ func (s *supervisor) replaceDeadDaemon() error {
 		served = time.Since(dead.servingSince)
 	}
 	switch {
-	case s.crashLoop.record(served, dead.wasKilled()):
+	case s.crashLoop.record(served, dead.wasKilledOnPurpose()):
 		return s.giveUp(fmt.Errorf("the daemon keeps failing (%s)", dead.fate()))
 	case dead.farewell != nil && s.stopSignal != 0:
 		return s.giveUp(fmt.Errorf("no daemon could take over before the unmount (%s)", dead.fate()))
