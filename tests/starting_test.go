@@ -2,6 +2,7 @@ package tests
 
 import (
 	"bytes"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -156,4 +157,20 @@ func TestCrashOfAReadOnlyMountReachesSyslog(t *testing.T) {
 	go func() { _, _ = io.Copy(io.Discard, syslog) }()
 	require.NoError(t, syslog.SetDeadline(time.Time{}))
 	require.NoError(t, script.Wait())
+}
+
+func TestMountUnderALimitOnFileSizes(t *testing.T) {
+	needFolder(t)
+	m := unmounted(t)
+	mountUnder := func(limit string) outcome {
+		return execute(t, exec.Command("bash", "-ec", "ulimit "+limit+`; "$0" mount "$1" "$2" -o engine=cpu`, binary, m.store, m.point))
+	}
+	requireFailure(t, mountUnder("-f 102400"), "the hard limit on file sizes is 100 MiB; lift")
+	mountUnder("-S -f 102400").ok(t)
+	t.Cleanup(m.unmount)
+	m.write("file", []byte("kept"))
+	m.crash(syscall.SIGKILL)
+	m.run("restart", m.point, "-o", "memory=2G").ok(t)
+	m.requireHas("file", []byte("kept"))
+	require.Regexp(t, `Max file size +104857600 `, m.shell(fmt.Sprintf("cat /proc/%d/limits", m.daemonPID())))
 }

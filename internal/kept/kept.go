@@ -106,10 +106,32 @@ func (m *Memory) Grow(name Name, size int64) error {
 	if err != nil || current >= size {
 		return err
 	}
-	if err := m.files[name].Truncate(size); err != nil {
-		return fmt.Errorf("cannot enlarge the memory that survives a crash: %w; raise the limit on file sizes (ulimit -f)", err)
+	err = m.files[name].Truncate(size)
+	if errors.Is(err, unix.EFBIG) {
+		err = growPastSoftLimit(m.files[name], size)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot enlarge the memory that survives a crash: %w", err)
 	}
 	return nil
+}
+
+// growPastSoftLimit lifts the soft limit on file sizes for one call. That limit is meant for disks, but Linux also applies it to
+// files in memory. It checks it only when such a file grows, and not when a mapping is written.
+func growPastSoftLimit(file *os.File, size int64) error {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_FSIZE, &limit); err != nil {
+		return err
+	}
+	if uint64(size) > limit.Max {
+		return fmt.Errorf("it counts as a file of %d MiB, and the hard limit on file sizes is %d MiB; "+
+			"lift that limit (ulimit -H -f, or LimitFSIZE= in a unit), or set only the soft one (ulimit -S -f)", (size-1)>>20+1, limit.Max>>20)
+	}
+	if err := unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}); err != nil {
+		return err
+	}
+	err := file.Truncate(size)
+	return errors.Join(err, unix.Setrlimit(unix.RLIMIT_FSIZE, &limit))
 }
 
 // Map maps a part of a file, which it grows as needed. The offset must be a multiple of the page size. The caller passes the
