@@ -61,6 +61,8 @@ func TestTheMountOptionLowersAStoredCapAndNeverLiftsIt(t *testing.T) {
 	require.JSONEq(t, `{"max_size": {"value": "33554432", "from": "store"}}`, m.run("set", m.store, "max_size=32M", "--json").ok(t))
 	require.Regexp(t, `(?m)^max_size +32.0 MiB, stored`, m.run("stats", m.store).ok(t))
 	require.Contains(t, m.tryMount().stderr, "the store has a lower cap")
+	require.Contains(t, m.run("restart", m.point, "-o", "max_size=1G").stderr, "warning: the option max_size= has no effect")
+	require.NotContains(t, m.run("restart", m.point, "-o", "max_size=32M").stderr, "warning")
 	require.EqualValues(t, 32, m.sizeInDF())
 }
 

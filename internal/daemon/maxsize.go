@@ -26,6 +26,14 @@ func (d *daemon) maxSize() api.MaxSize {
 	return api.MaxSize{Stored: d.storedCap.bytes.Load(), Option: int64(d.config.Options.MaxSize)}
 }
 
+// MaxSizeWarning returns an empty string unless the option max_size= is above the stored cap.
+func MaxSizeWarning(caps api.MaxSize) string {
+	if caps.Option <= caps.InEffect() {
+		return ""
+	}
+	return "the option max_size= has no effect, because the store has a lower cap; raise that with gpufs set MOUNTPOINT max_size=SIZE"
+}
+
 // cappedStore describes the store to package volume, with the cap that is in effect.
 func (d *daemon) cappedStore() (volume.Store, error) {
 	if !d.config.Options.ReadOnly() {
@@ -41,8 +49,8 @@ func (d *daemon) cappedStore() (volume.Store, error) {
 		}
 	}
 	caps := d.maxSize()
-	if caps.Option > caps.InEffect() {
-		d.log.Warn("the option max_size= has no effect, because the store has a lower cap; raise that with gpufs set MOUNTPOINT max_size=SIZE")
+	if warning := MaxSizeWarning(caps); warning != "" {
+		d.log.Warn(warning)
 	}
 	return storeopen.ForVolumeWithCap(d.store, caps.InEffect())
 }

@@ -14,10 +14,12 @@ import (
 	"github.com/gpufs/gpufs/internal/cli/notice"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/daemon"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
 	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
+	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/usage"
 )
 
@@ -74,11 +76,11 @@ func findMounted(path string) (target.Target, error) {
 	if path == "" || !found {
 		return target.FindMounted(path)
 	}
-	daemon, err := control.ForMount(m)
+	d, err := control.ForMount(m)
 	if err != nil {
 		return target.Target{}, err
 	}
-	return target.Target{Store: store.Location(daemon.Status.Store), Daemon: daemon, Path: m.Point, Mount: m}, nil
+	return target.Target{Store: store.Location(d.Status.Store), Daemon: d, Path: m.Point, Mount: m}, nil
 }
 
 // RestartAll restarts each mount that was started from this binary's path and that this user may control. It calls restarted
@@ -130,11 +132,11 @@ func restartWithFlags(ctx context.Context, t target.Target, args api.RestartArgs
 	return changeFlags(ctx, t, flags)
 }
 
-// restart returns once a new daemon is serving, and updates the daemon to be that one.
-func restart(ctx context.Context, daemon *control.Daemon, args api.RestartArgs) error {
-	old := daemon.Status
+// restart returns once a new daemon is serving, and updates d to be that one.
+func restart(ctx context.Context, d *control.Daemon, args api.RestartArgs) error {
+	old := d.Status
 	done := notice.IfSlow(fmt.Sprintf("the new daemon of %s to get ready; if this lasts, read the log, %s", old.Mountpoint, old.Log))
-	_, _, err := control.Do(ctx, daemon, api.Restart, args, nil)
+	_, _, err := control.Do(ctx, d, api.Restart, args, nil)
 	done()
 	switch {
 	case api.CodeOf(err) == api.CodeUnknownCommand:
@@ -154,7 +156,10 @@ func restart(ctx context.Context, daemon *control.Daemon, args api.RestartArgs) 
 	if err != nil {
 		return err
 	}
-	*daemon = *next
+	*d = *next
+	if warning := daemon.MaxSizeWarning(next.Status.MaxSize); warning != "" && len(args.Options) > 0 {
+		human.Tell(os.Stderr, "warning: "+warning)
+	}
 	if failure := next.Status.Failure; failure != "" {
 		return fmt.Errorf("%s has a new daemon, but is read-only: %s", old.Mountpoint, failure)
 	}
