@@ -268,9 +268,8 @@ func (d *daemon) beginFinishing() {
 
 // unmountAndClose unmounts, even if the mount is busy, and makes everything durable.
 func (d *daemon) unmountAndClose() error {
-	m, found, err := mounttable.At(d.config.Mountpoint)
-	// If the mount has gone already, Linux may have given its device number to another.
-	if err == nil && found && m.Device == d.mount.Device && m.Source == d.mount.Source {
+	m, found, err := d.findOwnMount()
+	if found {
 		if err = m.Unmount(); err != nil {
 			d.log.Warn("detaching the mount", "reason", err)
 			err = m.Detach()

@@ -72,3 +72,10 @@ func (d *daemon) clearDeadMounts() error {
 		human.Tell(d.user, "cleared the mount that a dead daemon left on "+m.Point)
 	}
 }
+
+// findOwnMount finds nothing unless the mount on the mountpoint is this daemon's. The device number alone does not show that,
+// because Linux may give it to another mount once this one has gone.
+func (d *daemon) findOwnMount() (m mounttable.Mount, found bool, err error) {
+	m, found, err = mounttable.At(d.config.Mountpoint)
+	return m, err == nil && found && m.Device == d.mount.Device && m.Source == d.mount.Source, err
+}

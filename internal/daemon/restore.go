@@ -97,11 +97,11 @@ func (d *daemon) unmountForRestore(name string) (flags uintptr, err error) {
 	if err := d.volume.CheckRestore(name); err != nil {
 		return 0, err
 	}
-	m, found, err := mounttable.At(d.config.Mountpoint)
+	m, found, err := d.findOwnMount()
 	if err != nil {
 		return 0, err
 	}
-	if !found || m.Device != d.mount.Device {
+	if !found {
 		return 0, fmt.Errorf("the mount is no longer at %s; unmount it, and mount it again", d.config.Mountpoint)
 	}
 	if err := d.unmountEverywhere(m); err != nil {
