@@ -127,7 +127,8 @@ func (s *supervisor) daemonHasReleased(m message) error {
 func (s *supervisor) replaceDeadStandby() error {
 	r, dead := s.restart, s.daemon
 	r.mayHaveServed = r.mayHaveServed || dead.farewell == nil
-	if r.mayHaveServed && !r.crashLoop.record(0, dead.wasKilledOnPurpose()) {
+	holdsUpUnmount := dead.farewell != nil && s.stopSignal != 0
+	if r.mayHaveServed && !holdsUpUnmount && !r.crashLoop.record(0, dead.wasKilledOnPurpose()) {
 		if dead.farewell != nil {
 			r.crashLoop.backOff()
 		}
