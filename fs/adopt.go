@@ -10,6 +10,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -71,20 +72,11 @@ func (t keptTables) start(c *connection, isOpenless, follows bool) *connectionRe
 	return &t.connection.Add(record).Record
 }
 
-// Devices returns the mount's descriptors of /dev/fuse, which still belong to the server. A process that holds all of them keeps the
-// mount alive when this one ends, and can pass them to Adopt in the same order.
-func (s *Server) Devices() []*os.File { return slices.Clone(s.connection.devices) }
+func (s privateServer) Devices() []*os.File { return slices.Clone(s.connection.devices) }
 
-// Openless reports whether the kernel opens files without asking. Such a mount cannot become writable.
-func (s *Server) Openless() bool { return s.fs.record.openless }
+func (s privateServer) Openless() bool { return s.fs.record.openless }
 
-// Adopt serves a mount that another process has served with the same kept memory, until it drained the mount or died. It takes over
-// the files, which are that server's Devices. The mount keeps its source, AllowOther and the size of its requests, whatever the
-// options say.
-func Adopt(v *volume.Volume, files []*os.File, options Options) (*Server, error) {
-	return adopt(v, files, options, featuresOf)
-}
-
+// adopt implements private.Adopt. It takes the feature detection as a parameter, as mount does.
 func adopt(v *volume.Volume, files []*os.File, options Options, features func(*fuse.InitIn) kernelFeatures) (_ *Server, err error) {
 	c := new(connection)
 	defer func() {
@@ -97,7 +89,7 @@ func adopt(v *volume.Volume, files []*os.File, options Options, features func(*f
 	if err != nil {
 		return nil, err
 	}
-	tables, err := openTables(options.Kept)
+	tables, err := openTables(private.VolumeOf(v).Kept())
 	if err != nil {
 		return nil, err
 	}
@@ -129,7 +121,7 @@ func adopt(v *volume.Volume, files []*os.File, options Options, features func(*f
 
 	hasCrashed := record.drained == 0
 	record.drained = 0
-	if v.ReplayFailure() != nil {
+	if private.VolumeOf(v).ReplayFailure() != nil {
 		record.lastStale = f.mounted.LastInherited()
 	}
 	f.reopenHandles(hasCrashed)
@@ -146,7 +138,7 @@ func adopt(v *volume.Volume, files []*os.File, options Options, features func(*f
 // reopenHandles opens the files of an earlier daemon's handles. A handle fails for good if its file has gone, or if changes were lost
 // that its program may have made or seen.
 func (f *filesystem) reopenHandles(hasCrashed bool) {
-	hasLostChanges := f.volume.ReplayFailure() != nil
+	hasLostChanges := private.VolumeOf(f.volume).ReplayFailure() != nil
 	failed := f.handles.restore(func(h *handle) (file *volume.File) {
 		if hasCrashed && h.inode.has(hadRefusedPages) {
 			// The program that was being told may not have got the reply.

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
@@ -77,10 +78,10 @@ func TestReadsThatDoNotUpdateTheAccessTime(t *testing.T) {
 	require.NoError(t, errors.Join(err, file.Close()))
 	require.True(t, isBackdated(t, path), "O_NOATIME")
 
-	server.SetFlags(syscall.MS_RDONLY)
+	private.ServerOf(server).SetFlags(syscall.MS_RDONLY)
 	requireText(t, path, "text")
 	require.True(t, isBackdated(t, path), "a remount with ro")
-	server.SetFlags(0)
+	private.ServerOf(server).SetFlags(0)
 
 	require.ErrorIs(t, os.WriteFile(point+"/filler", sample.Random.Make(1, 17<<20), 0o644), syscall.ENOSPC)
 	requireText(t, path, "text")

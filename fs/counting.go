@@ -10,8 +10,7 @@ import (
 	"github.com/gpufs/gpufs/internal/sys/measure"
 )
 
-// Requests returns the durations and errors of the requests so far, for the daemon's status. It never waits.
-func (s *Server) Requests() measure.RequestCounts { return s.fs.counted.Counts() }
+func (s privateServer) Requests() measure.RequestCounts { return s.fs.counted.Counts() }
 
 func (f *filesystem) counters() *measure.Requests { return &f.counted }
 

@@ -28,10 +28,7 @@ const (
 	stallIntervals = 20
 )
 
-// Drain prepares the mount for another daemon, which calls Adopt. When it returns nil, every request that was read has been answered,
-// and no more are read. The caller then closes the volume and exits, or calls Resume. If Drain fails, as it does when the context
-// ends first, the server goes on serving.
-func (s *Server) Drain(ctx context.Context) error {
+func (s privateServer) Drain(ctx context.Context) error {
 	if err := s.connection.loop.drain(ctx, &s.fs.server); err != nil {
 		return err
 	}
@@ -39,8 +36,7 @@ func (s *Server) Drain(ctx context.Context) error {
 	return nil
 }
 
-// Resume serves again after Drain.
-func (s *Server) Resume() {
+func (s privateServer) Resume() {
 	s.fs.record.drained = 0
 	// This comes first, since a handler relies on its notification having been carried out.
 	s.fs.server.resume()

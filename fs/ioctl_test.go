@@ -10,13 +10,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
 // A newer kernel refuses these callers before it sends the request, so this test makes the requests itself.
 func TestOldestKernelLetsOnlyPrivilegedCallersChangeFlags(t *testing.T) {
 	v := newVolume(t)
-	require.NoError(t, v.EnableFeatures(features.All()))
+	require.NoError(t, private.VolumeOf(v).EnableFeatures(features.All()))
 	server, point := serve(t, v, Options{IO: IOAuto}, true)
 	unprivileged := asNobody("sleep", "600")
 	require.NoError(t, unprivileged.Start())
@@ -37,7 +38,7 @@ func TestOldestKernelLetsOnlyPrivilegedCallersChangeFlags(t *testing.T) {
 	require.Equal(t, fuse.EPERM, set(user, volume.AppendOnly))
 	require.Equal(t, fuse.OK, set(root, volume.AppendOnly))
 	require.Equal(t, fuse.EPERM, set(user, 0))
-	server.SetFlags(syscall.MS_RDONLY)
+	private.ServerOf(server).SetFlags(syscall.MS_RDONLY)
 	require.Equal(t, fuse.EROFS, set(root, 0))
 
 	a, err := v.Attr(volume.Root)

@@ -13,7 +13,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -41,8 +41,6 @@ type Options struct {
 	Atime bool
 	// Memory is the volume's memory budget in bytes. A small budget makes requests smaller. Zero means no limit.
 	Memory int
-	// Kept is the volume's kept memory, which lets another process adopt the mount. It is for the gpufs daemon, and may be nil.
-	Kept *kept.Memory
 }
 
 // Probe checks that FUSE is available to this process. Its error says what is missing, and how to fix that.
@@ -110,7 +108,7 @@ func Mount(v *volume.Volume, mountpoint string, options Options) (*Server, error
 func mount(v *volume.Volume, mountpoint string, options Options, fuseOptions *fuse.MountOptions,
 	features func(*fuse.InitIn) kernelFeatures,
 ) (*Server, error) {
-	tables, err := openTables(options.Kept)
+	tables, err := openTables(private.VolumeOf(v).Kept())
 	if err != nil {
 		return nil, err
 	}
@@ -145,7 +143,8 @@ func mount(v *volume.Volume, mountpoint string, options Options, fuseOptions *fu
 // newFilesystem also returns the handler of its requests.
 func newFilesystem(v *volume.Volume, options Options, isOpenless bool) (*filesystem, fuse.RawFileSystem) {
 	f := &filesystem{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(), volume: v, mounted: v.Mount(), io: options.IO, log: options.Log, kept: options.Kept,
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), volume: v, io: options.IO, log: options.Log,
+		mounted: private.VolumeOf(v).Mount(), kept: private.VolumeOf(v).Kept(),
 	}
 	f.flags.Store(options.Flags)
 	switch {
@@ -245,9 +244,7 @@ func raiseReadAhead(mountpoint string) {
 	}
 }
 
-// SetFlags gives the server the mount's new flags after a remount, because the kernel does not pass them on. The flags are
-// the same as in Options.Flags.
-func (s *Server) SetFlags(flags uintptr) { s.fs.flags.Store(flags) }
+func (s privateServer) SetFlags(flags uintptr) { s.fs.flags.Store(flags) }
 
 // Done returns a channel that is closed once the filesystem is unmounted and its last request has been answered.
 func (s *Server) Done() <-chan struct{} { return s.done }

@@ -12,6 +12,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/internal/private"
 )
 
 type brokenFilesystem struct{ fuse.RawFileSystem }
@@ -64,9 +66,9 @@ func TestFlagsSayWhichChangesCommit(t *testing.T) {
 		require.NoError(t, change())
 		return v.Activity().Commits > before
 	}
-	server.SetFlags(syscall.MS_DIRSYNC)
+	private.ServerOf(server).SetFlags(syscall.MS_DIRSYNC)
 	require.True(t, commits(func() error { return os.Mkdir(path, 0o755) }))
-	server.SetFlags(syscall.MS_SYNCHRONOUS)
+	private.ServerOf(server).SetFlags(syscall.MS_SYNCHRONOUS)
 	require.True(t, commits(func() error { return os.Chmod(path, 0o700) }))
 	require.True(t, commits(func() error { return unix.Rmdir(path) }))
 }

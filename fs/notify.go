@@ -144,9 +144,7 @@ func (n *notifier) resume() {
 	n.stopped, n.unsent = false, nil
 }
 
-// PrepareToExit is for a process that is about to exit while the filesystem is still in use. It returns once exiting is safe. The
-// kernel's caches are no longer kept up to date from then on.
-func (s *Server) PrepareToExit() {
+func (s privateServer) PrepareToExit() {
 	n := &s.fs.server
 	n.mu.Lock()
 	n.stopped = true

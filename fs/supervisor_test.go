@@ -23,6 +23,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/sys/threads"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -80,12 +81,12 @@ func runDaemon() {
 	for i := range settings.Devices {
 		inherited = append(inherited, os.NewFile(uintptr(3+len(files)+i), device))
 	}
-	options := Options{IO: settings.IO, Memory: settings.Memory, Log: slog.New(slog.NewTextHandler(os.Stderr, nil)), Kept: must(kept.From(files))}
+	options := Options{IO: settings.IO, Memory: settings.Memory, Log: slog.New(slog.NewTextHandler(os.Stderr, nil))}
 	if settings.ReadOnly {
 		options.Flags = unix.MS_RDONLY
 	}
 	memory := must(volume.NewMemory(volume.MinMemory))
-	check(memory.Keep(options.Kept))
+	check(private.MemoryOf(memory).Keep(must(kept.From(files))))
 	// A killed daemon may still have the folder's lock.
 	v := must(volume.Open(volume.StoreIn(must(blockstore.PeekFolder(settings.Store))), volume.Options{
 		Engine: codec.CPU{}, Setting: codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel},
@@ -103,7 +104,7 @@ func runDaemon() {
 		s = must(adopt(v, inherited, options, detect))
 	}
 	var descriptors []uintptr
-	for _, file := range s.Devices() {
+	for _, file := range private.ServerOf(s).Devices() {
 		descriptors = append(descriptors, file.Fd())
 	}
 	fmt.Println(string(must(json.Marshal(descriptors))))
@@ -123,9 +124,9 @@ func obey(s *Server, command string) (state daemonState) {
 	f := s.fs
 	switch command {
 	case "drain":
-		check(s.Drain(context.Background()))
+		check(private.ServerOf(s).Drain(context.Background()))
 	case "resume":
-		s.Resume()
+		private.ServerOf(s).Resume()
 	case "close":
 		check(f.volume.Close())
 	case "withhold replies":

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/errno"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -42,7 +43,7 @@ func (r *request) transferOnFile(in *fuse.IoctlIn, h *handle, number uint64, m *
 	if !h.allows(m.Operation) {
 		return fuse.EBADF
 	}
-	m.FileSize, m.BlockSize = h.file.Attr().Size, uint32(f.volume.BlockSize())
+	m.FileSize, m.BlockSize = h.file.Attr().Size, uint32(private.VolumeOf(f.volume).BlockSize())
 	if m.Operation == transfer.Identify {
 		m.Key = f.keys.Of(number)
 		return fuse.OK
@@ -103,10 +104,10 @@ func (f *filesystem) loadKeys(m *transfer.Message, batch *transfer.Batch) error 
 func (r *request) describe(h *handle, m *transfer.Message) {
 	// After an error the policy still has a valid setting, which is the one that a write would use.
 	policy, _ := r.volume().Policy(h.ino)
-	setting := r.fs.volume.EffectiveSetting(policy.Setting)
+	setting := private.VolumeOf(r.fs.volume).EffectiveSetting(policy.Setting)
 	m.Codec, m.Level, m.Filter, m.Floats = setting.Codec, uint8(setting.Level), setting.Filter, setting.Floats
-	m.Deltas = r.fs.volume.Features().Has(features.Deltas)
-	m.HasDeltas = m.Deltas && h.file.SeemsToHaveDeltas()
+	m.Deltas = private.VolumeOf(r.fs.volume).Features().Has(features.Deltas)
+	m.HasDeltas = m.Deltas && private.FileOf(h.file).SeemsToHaveDeltas()
 }
 
 // locate serves a request on a directory. The kernel has checked that the caller may list it, so its names are no secret.
@@ -127,7 +128,7 @@ func (r *request) locate(header *fuse.InHeader, m *transfer.Message) error {
 		f.mappings.Drop(handle)
 	}
 	c, batch := callerOf(header), transfer.NewBatch(*m, memory)
-	names, err := r.volume().LocateBases(inoOf(header), ino, batch, transfer.Caller{
+	names, err := private.VolumeOf(r.volume()).LocateBases(private.Ino(header.NodeId), private.Ino(ino), batch, transfer.Caller{
 		UID: c.uid, Groups: c.groups,
 		ReadsAllOf: func(owner uint32) bool {
 			a := volume.Attr{UID: owner}
@@ -165,7 +166,7 @@ func (r *request) readStored(h *handle, m *transfer.Message, batch *transfer.Bat
 	if r.fs.handles.mayHaveDirtyPages(h.ino) {
 		r.fs.dropPagesOf(h, m)
 	}
-	size, err := r.file(h).ReadStored(batch)
+	size, err := private.FileOf(r.file(h)).ReadStored(batch)
 	if err != nil {
 		return r.status(err)
 	}
@@ -186,7 +187,7 @@ func (r *request) borrow(h *handle, header *fuse.InHeader, m *transfer.Message, 
 	}
 	err := r.dropPrivilegesForChange(h, header)
 	if err == nil {
-		err = r.file(h).BorrowBases(batch)
+		err = private.FileOf(r.file(h)).BorrowBases(batch)
 	}
 	// The file has grown, and its old last page may be cached.
 	r.fs.server.InodeNotify(uint64(h.ino), m.FileSize, 0)
@@ -209,7 +210,7 @@ func (r *request) writeStored(h *handle, header *fuse.InHeader, m *transfer.Mess
 	}
 	err := r.dropPrivilegesForChange(h, header)
 	if err == nil {
-		err = r.once(func() error { return r.file(h).WriteStored(batch) })
+		err = r.once(func() error { return private.FileOf(r.file(h)).WriteStored(batch) })
 	}
 	if err == nil {
 		// The kernel may have pages even from a handle that was closed long ago.

@@ -126,7 +126,7 @@ func TestAutoWorkCanBePaused(t *testing.T) {
 	r.put("a", data)
 	r.put("b", data)
 	paused, commits := true, r.Activity().Commits
-	r.PauseAutoWhile(func() bool { return paused })
+	r.private().PauseAutoWhile(func() bool { return paused })
 	require.ErrorContains(t, r.auto.Run(background), "read-only")
 	require.Equal(t, commits, r.Activity().Commits)
 	paused = false

@@ -83,7 +83,7 @@ func TestWhatIsReadAheadIsCheckedBeforeItIsUsed(t *testing.T) {
 func TestAClientsPayloadNeverDiscreditsTheEngine(t *testing.T) {
 	r, data, engine := openRig(t), sample.Text.Make(1, 1<<20), new(lyingEngine)
 	r.put("file", make([]byte, len(data)))
-	require.NoError(t, r.withFile("file", func(f *File) error { return f.WriteStored(batchOf(t, 0, data, codec.Zstd)) }))
+	require.NoError(t, r.withFile("file", func(f *File) error { return f.private().WriteStored(batchOf(t, 0, data, codec.Zstd)) }))
 	r.remount()
 	r.txn.Blocks.Engine = engine
 	r.requireHasBesideOtherReaders("file", data)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/jobs/check"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
 
@@ -20,7 +21,7 @@ func TestContentsSayWhatDeletingAllSnapshotsFrees(t *testing.T) {
 		require.NoError(t, r.write("file", int64(i*70*testBlock), sample.Text.Make(uint64(i+2), 90*testBlock)))
 	}
 	require.NoError(t, r.Sync())
-	contents, err := r.Contents(Contents{})
+	contents, err := r.private().Contents(private.Contents{})
 	require.NoError(t, err)
 	require.EqualValues(t, (300+3*90)*testBlock, contents.PlainBytes)
 	for _, idsPerPass := range []index.BlockID{1, 7, 64, 100} {
@@ -33,7 +34,7 @@ func TestContentsSayWhatDeletingAllSnapshotsFrees(t *testing.T) {
 		_, err := r.DeleteSnapshot(name, nil)
 		require.NoError(t, err)
 	}
-	after, err := r.Contents(contents)
+	after, err := r.private().Contents(contents)
 	require.NoError(t, err)
 	require.Equal(t, contents.StoredBytes-contents.SnapshotBytes, after.StoredBytes)
 	require.Equal(t, r.txn.State().StoredBytes, after.StoredBytes)

@@ -3,7 +3,7 @@ package volume
 import (
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/jobs/backup"
-	"github.com/gpufs/gpufs/internal/jobs/clean"
+	"github.com/gpufs/gpufs/internal/private"
 )
 
 // Copied is what a copy did.
@@ -37,9 +37,6 @@ type CopyOptions struct {
 	// Verify decodes every block in the target, and copies those again that fail.
 	Verify   bool
 	Progress Progress
-	// StillNeeds is called at the start, and then whenever the list shrinks, with the source's segments that the copy has
-	// yet to read. It is for a source whose writer holds them; see SegmentHold. It may be nil.
-	StillNeeds func(segments []uint64) error
 }
 
 // ErrNotItsCopy is the error for a target that has something which a copy would destroy.
@@ -58,7 +55,7 @@ func CopyWith(from *Volume, to Store, options Options, how CopyOptions) (CopyRep
 	if err := options.Setting.Check(); err != nil {
 		return CopyReport{}, err
 	}
-	converted := backup.Options{Verify: how.Verify, Progress: jobs.Progress(how.Progress), StillNeeds: how.StillNeeds}
+	converted := backup.Options{Verify: how.Verify, Progress: jobs.Progress(how.Progress), StillNeeds: from.copyNeeds}
 	if from.follower != nil {
 		converted.CatchUp = from.follower.CatchUp
 	}
@@ -75,32 +72,22 @@ func CopyWith(from *Volume, to Store, options Options, how CopyOptions) (CopyRep
 	return report, publicError(err)
 }
 
-// SegmentHold keeps segments from being cleaned or removed, so that another process can copy the volume.
-type SegmentHold struct {
-	hold *clean.Hold
-}
+func (v privateVolume) OnCopyNeeds(tell func(segments []uint64) error) { v.copyNeeds = tell }
 
-// HoldSegments commits, and keeps every segment until KeepOnly or Release. The other process may open the store at that
-// commit or at any later one.
-func (v *Volume) HoldSegments() (*SegmentHold, error) {
+func (v privateVolume) HoldSegments() (private.SegmentHold, error) {
 	hold := v.cleaner.NewHold()
 	// A volume that has failed is copied as of its last commit.
 	if err := v.Sync(); err != nil && v.Failure() == nil {
 		hold.Release()
 		return nil, err
 	}
-	return &SegmentHold{hold}, nil
+	return hold, nil
 }
 
-// KeepOnly releases all segments but the given ones.
-func (h *SegmentHold) KeepOnly(segments []uint64) { h.hold.KeepOnly(segments) }
-
-// Release releases all segments.
-func (h *SegmentHold) Release() { h.hold.Release() }
-
-// Hold is HoldSegments for as long as wait runs. wait should return once closing reports true.
+// Hold commits, and keeps every segment for as long as wait runs, so that another process can copy the volume.
+// wait should return once closing reports true.
 func (v *Volume) Hold(wait func(closing func() bool) error) error {
-	hold, err := v.HoldSegments()
+	hold, err := v.private().HoldSegments()
 	if err != nil {
 		return err
 	}

@@ -33,7 +33,7 @@ func keep(r *rig) keptRig {
 		r.kill()
 		require.NoError(r.t, memory.Close())
 	})
-	require.NoError(r.t, r.options.Memory.Keep(memory))
+	require.NoError(r.t, r.options.Memory.private().Keep(memory))
 	return keptRig{r, memory}
 }
 
@@ -156,7 +156,7 @@ func details(t tester, v *Volume, dir Ino) string {
 func (r keptRig) requireSurvives(random *rand.Rand, left remains, allowed []string, wantedDetails string) {
 	var state string
 	requireState := func() {
-		require.NoError(r.t, r.ReplayFailure())
+		require.NoError(r.t, r.private().ReplayFailure())
 		require.Empty(r.t, r.txn.Recovery.SetAside)
 		got, err := stateOf(r.Volume)
 		require.NoError(r.t, err)
@@ -211,7 +211,7 @@ func TestCrashLosesNothingAcknowledged(t *testing.T) {
 				steps["crash"] = func() {
 					clear(w.held)
 					r.crash()
-					require.NoError(t, w.ReplayFailure())
+					require.NoError(t, w.private().ReplayFailure())
 					w.requireSameTree()
 				}
 				names := slices.Sorted(maps.Keys(steps))

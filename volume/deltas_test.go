@@ -39,7 +39,7 @@ func (e *hookedEngine) Decompress(batch []codec.Block) error {
 func (r *rig) openForDeltas() *rig {
 	r.options.Setting = codec.Default()
 	r.open()
-	require.NoError(r.t, r.EnableFeatures(features.Of(features.Deltas)))
+	require.NoError(r.t, r.private().EnableFeatures(features.Of(features.Deltas)))
 	return r
 }
 
@@ -291,7 +291,7 @@ func TestFloatsComeOnlyWithTheirFeature(t *testing.T) {
 	require.Equal(t, codec.Zstd, r.refsOf("a")[0].Codec)
 	require.Equal(t, index.RecipeOf(codec.Default()), r.refsOf("a")[0].Recipe)
 
-	require.NoError(t, r.EnableFeatures(features.Of(features.Floats)))
+	require.NoError(t, r.private().EnableFeatures(features.Of(features.Floats)))
 	outcome, err := r.Recompress([]Ino{Root}, nil)
 	require.NoError(t, err)
 	require.EqualValues(t, 2, outcome.Changed)

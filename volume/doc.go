@@ -10,6 +10,7 @@
 //   - A follower is a reader of a bucket. It also applies the commits of a writer on another machine (internal/follow).
 //
 // The exported types here are the stable API, so they are declared here and converted, and the internal ones may change.
+// An operation that only gpufs itself needs is not exported: it is a method of privateVolume, which internal/private lists.
 //
 // Calls that can wait use the context of the Volume or File, which WithContext sets.
 package volume

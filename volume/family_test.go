@@ -15,6 +15,7 @@ import (
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/jobs/check"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
@@ -35,7 +36,7 @@ type family struct {
 func newFamily(t tester) *family { return familyIn(openRig(t)) }
 
 func familyIn(r *rig) *family {
-	require.NoError(r.t, r.EnableFeatures(features.All()))
+	require.NoError(r.t, r.private().EnableFeatures(features.All()))
 	f := &family{r, map[string][]byte{}}
 	old := sample.BF16.Weights(1, familyBlocks*testBlock)
 	middle := sample.BF16.Next(2, old, 0.01)[familyShift:]
@@ -157,7 +158,7 @@ func TestCheckFindsWrongLinksBetweenDeltasAndBases(t *testing.T) {
 			require.Contains(t, strings.Join(f.check().IndexProblems, "\n"), c.problem)
 
 			// Whatever else follows these links must come to an end, and never give wrong bytes.
-			_, _, err = f.Bases(f.ino("new"), 0, 100)
+			_, _, err = f.private().Bases(private.Ino(f.ino("new")), 0, 100)
 			require.NoError(t, err)
 			if data, err := f.read("new", 0, len(f.data["new"])); err == nil {
 				require.Equal(t, f.data["new"], data)
@@ -215,7 +216,7 @@ func TestBasesOfAFileAreListedInParts(t *testing.T) {
 	f.remove("middle")
 	parts := 0
 	for from := int64(0); from > 0 || parts == 0; parts++ {
-		bases, next, err := f.Bases(f.ino("new"), from, 1)
+		bases, next, err := f.private().Bases(private.Ino(f.ino("new")), from, 1)
 		require.NoError(t, err)
 		for _, b := range bases {
 			got[b.ID] = b.Stranded

@@ -6,12 +6,9 @@ import (
 	"github.com/gpufs/gpufs/internal/vfs"
 )
 
-// Features returns the format features that the store has. It never waits.
-func (v *Volume) Features() features.Set { return v.txn.Features() }
+func (v privateVolume) Features() features.Set { return v.txn.Features() }
 
-// EnableFeatures adds format features to the store, and returns once they are durable. That cannot be undone, and a
-// release that lacks one of them can no longer write to the store. After an error or a crash, it is safe to call again.
-func (v *Volume) EnableFeatures(wanted features.Set) error {
+func (v privateVolume) EnableFeatures(wanted features.Set) error {
 	return publicError(v.scheduler.DoUninterrupted(v.ctx, func() error { return v.txn.Explain(v.txn.EnableFeatures(v.ctx, wanted)) }))
 }
 

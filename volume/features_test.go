@@ -51,7 +51,7 @@ func TestPowerCutWhileAFeatureIsEnabled(t *testing.T) {
 		moments = append(moments, moment{image(), acknowledged})
 		return nil
 	})
-	require.NoError(t, r.EnableFeatures(features.All()))
+	require.NoError(t, r.private().EnableFeatures(features.All()))
 	acknowledged = true
 	require.NoError(t, r.SetFlags(Root, AppendOnly))
 	r.close()
@@ -74,8 +74,8 @@ func TestPowerCutWhileAFeatureIsEnabled(t *testing.T) {
 			after.options.ReadOnly = false
 			after.open()
 			require.Equal(t, after.disk.Features(), after.loggedFeatures())
-			require.Equal(t, inSuperblock, !after.Features().Empty())
-			require.NoError(t, after.EnableFeatures(features.All()))
+			require.Equal(t, inSuperblock, !after.private().Features().Empty())
+			require.NoError(t, after.private().EnableFeatures(features.All()))
 			require.NoError(t, after.SetFlags(Root, Immutable))
 			after.requireHas("file", []byte("data"))
 			after.requireClean()
@@ -91,18 +91,18 @@ func TestAFeatureIsNotUsedIfEnablingFails(t *testing.T) {
 		r.disk.Before(func(op memdisk.Op, _ blockstore.Name, _ func() memdisk.Image) error {
 			return refusal(op == memdisk.WriteSuperblock, cause)
 		})
-		require.ErrorContains(t, r.EnableFeatures(features.All()), cause.Error())
+		require.ErrorContains(t, r.private().EnableFeatures(features.All()), cause.Error())
 		require.Equal(t, errNotSupported, r.SetFlags(Root, Immutable))
 		require.True(t, r.loggedFeatures().Empty())
 
 		r.disk.Before(nil)
-		require.NoError(t, errors.Join(r.EnableFeatures(features.All()), r.SetFlags(Root, Immutable)))
+		require.NoError(t, errors.Join(r.private().EnableFeatures(features.All()), r.SetFlags(Root, Immutable)))
 	}
 }
 
 func TestAWriterPutsLoggedFeaturesBackInTheSuperblock(t *testing.T) {
 	r := openRig(t)
-	require.NoError(t, r.EnableFeatures(features.All()))
+	require.NoError(t, r.private().EnableFeatures(features.All()))
 	r.close()
 	require.NoError(t, r.disk.WriteFeatures(features.Set{}))
 	r.open()
@@ -130,7 +130,7 @@ func TestAWriterRefusesAFeatureThatOnlyTheLogHas(t *testing.T) {
 func TestFlagsCanBeClearedOnAFullDisk(t *testing.T) {
 	r := openRig(t)
 	r.put("file", []byte("data"))
-	require.NoError(t, errors.Join(r.EnableFeatures(features.All()), r.SetFlags(Root, Immutable), r.Sync()))
+	require.NoError(t, errors.Join(r.private().EnableFeatures(features.All()), r.SetFlags(Root, Immutable), r.Sync()))
 	r.disk.SetNeighbour(true)
 	for r.write("file", 0, []byte("data")) == nil {
 		require.NoError(t, r.Sync())

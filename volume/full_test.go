@@ -368,6 +368,6 @@ func TestALimitOfZeroLeavesNoRoomUntilItIsLifted(t *testing.T) {
 	r.remount()
 	data := sample.Random.Make(1, 8<<20)
 	require.ErrorIs(t, r.write("file", 0, data), errNoSpace)
-	require.NoError(t, r.SetLimit(math.MaxInt64))
+	require.NoError(t, r.private().SetLimit(math.MaxInt64))
 	require.NoError(t, r.write("file", 0, data))
 }

@@ -28,7 +28,7 @@ func TestAHoldKeepsOnlyWhatACopyStillNeeds(t *testing.T) {
 		return usage.HeldBytes
 	}
 
-	hold, err := writer.HoldSegments()
+	hold, err := writer.private().HoldSegments()
 	require.NoError(t, err)
 	source := readerOn(t, writer)
 	require.NoError(t, writer.Remove(Root, "copied before", false))
@@ -36,13 +36,14 @@ func TestAHoldKeepsOnlyWhatACopyStillNeeds(t *testing.T) {
 	require.EqualValues(t, 2*size, held())
 
 	var heldAfterEachCall []int64
-	_, err = CopyWith(source.Volume, target.store, target.options, CopyOptions{StillNeeds: func(segments []uint64) error {
+	source.private().OnCopyNeeds(func(segments []uint64) error {
 		hold.KeepOnly(segments)
 		writer.put("rotated", sample.Random.Make(3, size))
 		require.NoError(t, writer.Remove(Root, "rotated", false))
 		heldAfterEachCall = append(heldAfterEachCall, held())
 		return nil
-	}})
+	})
+	_, err = Copy(source.Volume, target.store, target.options, nil)
 	require.NoError(t, err)
 	require.Equal(t, []int64{2 * size, size, 0}, heldAfterEachCall)
 	require.Empty(t, writer.numbers(blockstore.Segment))

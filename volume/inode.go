@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/policy"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
 
@@ -174,22 +175,9 @@ func (v *Volume) Blocks(ino Ino, from int64, limit int) (blocks []BlockInfo, nex
 	return convertAll(found, func(b vfs.BlockInfo) BlockInfo { return BlockInfo(b) }), next, publicError(err)
 }
 
-// BaseInfo describes a block that a file's deltas depend on.
-type BaseInfo struct {
-	ID         uint64
-	StoredSize uint32
-	Codec      uint8
-	// Shared means that the block has more than one reference. Stranded means that no file or snapshot has it, so that it is
-	// kept only for deltas.
-	Shared, Stranded bool
-}
-
-// Bases describes the bases, at any depth, of a file's committed deltas from a block number on. It stops after the delta that
-// brings their number to limit. It returns the number from which to continue, or zero at the end. Two calls may describe the
-// same base.
-func (v *Volume) Bases(ino Ino, from int64, limit int) (bases []BaseInfo, next int64, err error) {
-	found, next, err := v.files.Bases(vfs.Ino(ino), from, limit)
-	return convertAll(found, func(b vfs.BaseInfo) BaseInfo { return BaseInfo(b) }), next, publicError(err)
+func (v privateVolume) Bases(ino vfs.Ino, from int64, limit int) (bases []private.BaseInfo, next int64, err error) {
+	found, next, err := v.files.Bases(ino, from, limit)
+	return convertAll(found, func(b vfs.BaseInfo) private.BaseInfo { return private.BaseInfo(b) }), next, publicError(err)
 }
 
 // convertAll converts each element of a slice. An empty slice gives nil.

@@ -22,8 +22,8 @@ import (
 
 // writeAndSync is a step of a database.
 func (w *workload) writeAndSync() {
-	if !w.isCrowded() && !w.Features().Has(features.IntentLog) {
-		w.durably(w.EnableFeatures(features.All()))
+	if !w.isCrowded() && !w.private().Features().Has(features.IntentLog) {
+		w.durably(w.private().EnableFeatures(features.All()))
 		return
 	}
 	if w.choose(false) == nil {
@@ -75,7 +75,7 @@ type database struct {
 
 func openDatabase(t *testing.T) *database {
 	d := &database{rig: openRig(t), want: sample.Text.Make(1, 40*testBlock)}
-	require.NoError(t, d.EnableFeatures(features.All()))
+	require.NoError(t, d.private().EnableFeatures(features.All()))
 	d.put("db", d.want)
 	attr, err := d.Lookup(Root, "db")
 	require.NoError(t, err)

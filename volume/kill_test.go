@@ -159,12 +159,12 @@ func openKilledStore(t *testing.T, path string, k *kept.Memory) *Volume {
 	require.NoError(t, err)
 	memory, err := NewMemory(2 * MinMemory)
 	require.NoError(t, err)
-	require.NoError(t, memory.Keep(k))
+	require.NoError(t, memory.private().Keep(k))
 	v, err := Open(StoreIn(folder), Options{
 		Engine: codec.CPU{}, Setting: codec.Setting{Codec: codec.LZ4, Level: codec.DefaultLevel}, Memory: memory, Log: slog.New(slog.DiscardHandler),
 	})
 	require.NoError(t, err)
-	require.NoError(t, v.ReplayFailure())
+	require.NoError(t, v.private().ReplayFailure())
 	t.Cleanup(func() {
 		require.NoError(t, v.Close())
 		require.NoError(t, folder.Close())

@@ -78,10 +78,10 @@ func (r *rig) census() (c census) {
 
 // hasDeltas enables the feature in a store that lacks it, and then returns false, since that is a step of its own.
 func (w *workload) hasDeltas() bool {
-	if w.Features().Has(features.Deltas) {
+	if w.private().Features().Has(features.Deltas) {
 		return true
 	}
-	w.durably(w.EnableFeatures(features.Of(features.Deltas)))
+	w.durably(w.private().EnableFeatures(features.Of(features.Deltas)))
 	return false
 }
 

@@ -255,9 +255,9 @@ func (w *workload) changeFlags() {
 	if p == nil {
 		return
 	}
-	if !w.Features().Has(features.FileFlags) {
+	if !w.private().Features().Has(features.FileFlags) {
 		require.Equal(w.t, errNotSupported, w.SetFlags(p.ino, flags))
-		w.durably(w.EnableFeatures(features.All()))
+		w.durably(w.private().EnableFeatures(features.All()))
 		return
 	}
 	if w.expect(w.SetFlags(p.ino, flags), refusal(p.flags&flags&Immutable != 0 && flags != p.flags, errNotPermitted)) {

@@ -51,7 +51,7 @@ func (w *workload) writeStored() {
 			// Equal blocks, for deduplication to find.
 			copy(data, sample.Text.Make(1, 3*testBlock))
 		}
-		if w.expect(file.WriteStored(batchOf(w.t, first, data, codec.Codec(w.pick(3)))), ifFlagged(p)) {
+		if w.expect(file.private().WriteStored(batchOf(w.t, first, data, codec.Codec(w.pick(3)))), ifFlagged(p)) {
 			copy(p.data[first*testBlock:], data)
 		}
 	})
@@ -61,7 +61,7 @@ func (w *workload) readStored() {
 	w.onSource(func(p *plainFile, file *File) {
 		first := w.position() / testBlock
 		batch := emptyBatch(first, 1+w.pick(6))
-		size, err := file.ReadStored(batch)
+		size, err := file.private().ReadStored(batch)
 		require.NoError(w.t, err)
 		require.EqualValues(w.t, len(p.data), size)
 		for i, e := range batch.Entries {

@@ -1,6 +1,10 @@
 package volume
 
-import "github.com/gpufs/gpufs/internal/vfs"
+import (
+	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/vfs"
+)
 
-// Mount returns what lets a mount outlive the process that serves it. It is for package fs.
-func (v *Volume) Mount() *vfs.Mount { return v.files.Mount() }
+func (v privateVolume) Kept() *kept.Memory { return v.kept }
+
+func (v privateVolume) Mount() *vfs.Mount { return v.files.Mount() }

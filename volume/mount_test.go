@@ -16,10 +16,10 @@ func TestPreallocationsLastUntilTheUnmount(t *testing.T) {
 	memory, err := kept.New()
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, memory.Close()) })
-	require.NoError(t, r.options.Memory.Keep(memory))
+	require.NoError(t, r.options.Memory.private().Keep(memory))
 	serve := func() {
 		r.open()
-		r.Mount().Begin(func(uint64) bool { return true })
+		r.private().Mount().Begin(func(uint64) bool { return true })
 	}
 	crash := func() { require.NoError(t, r.closeLayers()) }
 	serve()
@@ -40,7 +40,7 @@ func TestPreallocationsLastUntilTheUnmount(t *testing.T) {
 	serve()
 	require.EqualValues(t, 1<<19, r.files.AllocatedBytes())
 
-	r.Mount().End()
+	r.private().Mount().End()
 	r.close()
 	serve()
 	require.Zero(t, r.files.AllocatedBytes())

@@ -26,10 +26,7 @@ func (l *layers) replay(rebuiltIndex bool) error {
 	return errReplayFailed
 }
 
-// ReplayFailure is nil unless the volume's memory is kept, and acknowledged changes were lost with the last process that used it.
-// It then says why. Such a volume is as of its last commit, and takes no changes. Close accepts the loss, and the next Open is as
-// usual, unless a mount is still waiting to be adopted.
-func (v *Volume) ReplayFailure() error {
+func (v privateVolume) ReplayFailure() error {
 	if v.txn.Redo.Loss() == nil {
 		return nil
 	}

@@ -106,7 +106,7 @@ func BenchmarkReplay(b *testing.B) {
 				b.StartTimer()
 				open()
 			}
-			require.NoError(b, r.ReplayFailure())
+			require.NoError(b, r.private().ReplayFailure())
 			require.Zero(b, r.txn.CommitCount())
 			b.ReportMetric(float64(r.txn.Redo.Current().Size()), "log-bytes")
 		})

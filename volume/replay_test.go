@@ -196,7 +196,7 @@ func TestFailedReplayIsLoudAndLeavesTheLastCommit(t *testing.T) {
 		"another value of memory=": func(r keptRig) {
 			larger, err := NewMemory(2 * MinMemory)
 			require.NoError(r.t, err)
-			require.NoError(r.t, larger.Keep(r.memory))
+			require.NoError(r.t, larger.private().Keep(r.memory))
 			r.options.Memory = larger
 			r.t.Cleanup(func() {
 				r.kill()
@@ -213,8 +213,8 @@ func TestFailedReplayIsLoudAndLeavesTheLastCommit(t *testing.T) {
 			fault(r)
 			r.open()
 			for range 2 {
-				require.ErrorContains(t, r.ReplayFailure(), reason)
-				require.Equal(t, r.ReplayFailure(), r.Sync())
+				require.ErrorContains(t, r.private().ReplayFailure(), reason)
+				require.Equal(t, r.private().ReplayFailure(), r.Sync())
 				require.Equal(t, errReadOnly, r.write("committed", 0, []byte("x")))
 				r.requireHas("committed", committed)
 				_, err := r.Lookup(Root, "uncommitted")
@@ -225,7 +225,7 @@ func TestFailedReplayIsLoudAndLeavesTheLastCommit(t *testing.T) {
 
 			r.options.ReadOnly = false
 			r.remount()
-			require.NoError(t, r.ReplayFailure())
+			require.NoError(t, r.private().ReplayFailure())
 			r.put("next", committed)
 			require.Greater(t, Ino(r.inoOf("next")), lost.Ino)
 			r.requireClean()
@@ -240,7 +240,7 @@ func TestMemoryOfAnotherStoreIsRefused(t *testing.T) {
 	r.become(left)
 	r.store.Superblock.ID[0]++
 	r.open()
-	require.ErrorContains(t, r.ReplayFailure(), "another store")
+	require.ErrorContains(t, r.private().ReplayFailure(), "another store")
 }
 
 // The daemon dies just before its commit enters the journal, and another writer then takes that commit's number.
@@ -260,7 +260,7 @@ func TestAnotherWritersCommitIsNotTakenForOurs(t *testing.T) {
 		}
 		other.kill()
 		r.open()
-		require.ErrorContains(t, r.ReplayFailure(), "changed from elsewhere")
+		require.ErrorContains(t, r.private().ReplayFailure(), "changed from elsewhere")
 	}
 }
 
@@ -269,7 +269,7 @@ func TestFailedVolumeIsNotReplayed(t *testing.T) {
 	r.disk.Before(func(memdisk.Op, blockstore.Name, func() memdisk.Image) error { return syscall.EIO })
 	require.ErrorIs(t, r.Sync(), syscall.EIO)
 	r.crash()
-	require.ErrorContains(t, r.ReplayFailure(), syscall.EIO.Error())
+	require.ErrorContains(t, r.private().ReplayFailure(), syscall.EIO.Error())
 }
 
 func TestNoChangedByteOfTheLogGoesUnnoticed(t *testing.T) {
@@ -288,7 +288,7 @@ func TestNoChangedByteOfTheLogGoesUnnoticed(t *testing.T) {
 			r.become(left)
 			part[at] ^= 1
 			r.open()
-			if r.ReplayFailure() != nil {
+			if r.private().ReplayFailure() != nil {
 				refused++
 				continue
 			}
@@ -315,7 +315,7 @@ func TestReplayRebuildsADamagedIndex(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(r.store.IndexPath, bytes.ReplaceAll(content, []byte("a target"), []byte("A target")), 0o600))
 	r.open()
-	require.NoError(t, r.ReplayFailure())
+	require.NoError(t, r.private().ReplayFailure())
 	require.Error(t, r.txn.Recovery.IndexProblem)
 	r.inoOf("moved")
 }
@@ -394,7 +394,7 @@ func TestChangeToAFileThatTheLastCommitDeletedIsReplayed(t *testing.T) {
 	require.False(t, r.txn.IsIdle())
 	require.NoError(t, r.write("later", 0, []byte("y")))
 	r.crash()
-	require.NoError(t, r.ReplayFailure())
+	require.NoError(t, r.private().ReplayFailure())
 	r.requireHas("later", []byte("y"))
 	r.requireClean()
 }
@@ -408,7 +408,7 @@ func TestSegmentsOfAFailedReplayAreNotTakenForLostCommits(t *testing.T) {
 	r.txn.Redo.Spoil(syscall.EIO)
 	r.store.TookOver = true
 	r.crash()
-	require.Error(t, r.ReplayFailure())
+	require.Error(t, r.private().ReplayFailure())
 	r.store.TookOver = false
 	r.remount()
 	require.Empty(t, r.txn.Recovery.SetAside)
@@ -419,12 +419,12 @@ func TestSegmentsOfAFailedReplayAreNotTakenForLostCommits(t *testing.T) {
 func TestALossIsKeptUntilTheMountIsAdopted(t *testing.T) {
 	r, _, _ := withUncommittedData(t)
 	kernelHas := func(uint64) bool { return true }
-	r.Mount().Begin(kernelHas)
+	r.private().Mount().Begin(kernelHas)
 	r.txn.Redo.Spoil(syscall.EIO)
 	r.crash()
 	r.remount()
-	require.Error(t, r.ReplayFailure())
-	r.Mount().Begin(kernelHas)
+	require.Error(t, r.private().ReplayFailure())
+	r.private().Mount().Begin(kernelHas)
 	r.remount()
-	require.NoError(t, r.ReplayFailure())
+	require.NoError(t, r.private().ReplayFailure())
 }

@@ -40,8 +40,7 @@ func StoreIn(f *blockstore.Folder) Store {
 	}
 }
 
-// Limit makes the store full at a size in bytes. math.MaxInt64 sets no limit, but lets Volume.SetLimit set one later. others
-// returns the size of the store's files that are not on the Disk.
+// Limit makes the store full at a size in bytes. others returns the size of the store's files that are not on the Disk.
 func (s *Store) Limit(bytes int64, others func() int64) error {
 	capped, err := blockstore.Cap(s.Disk, bytes, s.Reserved, others)
 	if err != nil {
@@ -52,9 +51,7 @@ func (s *Store) Limit(bytes int64, others func() int64) error {
 	return nil
 }
 
-// SetLimit changes the size that Store.Limit has set. If the store is larger than that, it is full until enough has been
-// deleted.
-func (v *Volume) SetLimit(bytes int64) error {
+func (v privateVolume) SetLimit(bytes int64) error {
 	capped := v.txn.Store.Cap
 	if capped == nil {
 		return errors.New("the volume's store has no limit to change; call Store.Limit before Open")
@@ -89,6 +86,7 @@ const (
 // Memory is a volume's write buffers and read cache.
 type Memory struct {
 	parts *blocks.Memory
+	kept  *kept.Memory // nil unless Keep was called
 }
 
 // NewMemory maps the buffers for a budget in bytes. A page costs nothing until it is used.
@@ -97,13 +95,16 @@ func NewMemory(budget int) (*Memory, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Memory{parts}, nil
+	return &Memory{parts: parts}, nil
 }
 
-// Keep puts the write buffers, and a log of the uncommitted changes, in memory that outlives the process. A volume that is opened
-// with the same kept memory after a crash has all acknowledged changes, or else a ReplayFailure. Only gpufs's own daemon can
-// call Keep, and it must do so before it pins the buffers.
-func (m *Memory) Keep(k *kept.Memory) error { return m.parts.Keep(k) }
+func (m privateMemory) Keep(k *kept.Memory) error {
+	if err := m.parts.Keep(k); err != nil {
+		return err
+	}
+	m.kept = k
+	return nil
+}
 
 // BlockBuffers returns the memory of the uncompressed blocks that the engine reads and fills, which it may want to pin.
 func (m *Memory) BlockBuffers() []byte { return m.parts.PlainBuffers() }

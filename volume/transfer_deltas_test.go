@@ -54,7 +54,7 @@ func (r *rig) saveAgainst(t *testing.T, name string, data []byte, open []uint64,
 			loan := emptyBatch(0, end-first)
 			loan.Memory, loan.MaxBases, loan.Files = make([]byte, transfer.PayloadStart+room), maxBases, open
 			loan.Spans = []transfer.Span{{Length: uint32(len(data)), File: uint64(len(open) - 1), Offset: int64(first*testBlock) + shift}}
-			require.NoError(t, holder.BorrowBases(loan))
+			require.NoError(t, holder.private().BorrowBases(loan))
 			require.True(t, loan.Outcome.Served > 0 && len(loan.Entries) <= maxBases)
 			_, base := decodeAsClient(t, loan)
 
@@ -66,7 +66,7 @@ func (r *rig) saveAgainst(t *testing.T, name string, data []byte, open []uint64,
 				if slices.ContainsFunc(loan.Ranges, func(r transfer.Range) bool { return int(r.Position) == i }) {
 					block[0].Base = base[i*testBlock:][:testBlock]
 				}
-				require.NoError(t, codec.CPU{}.Compress(block, r.EffectiveSetting(codec.Default())))
+				require.NoError(t, codec.CPU{}.Compress(block, r.private().EffectiveSetting(codec.Default())))
 				b := block[0]
 				batch.Entries[i] = transfer.Entry{
 					At: uint32(transfer.PayloadStart + i*testBlock), StoredSize: uint32(len(b.Stored)), PlainSize: testBlock,
@@ -109,7 +109,7 @@ func FuzzDirectDeltas(f *testing.F) {
 				batch := emptyBatch(first, count-first)
 				batch.Memory, batch.MaxBases, batch.Files = append(batch.Memory, make([]byte, room)...), int(maxBases), open
 				require.NoError(t, r.withFile(name, func(f *File) error {
-					_, err := f.ReadStored(batch)
+					_, err := f.private().ReadStored(batch)
 					return err
 				}))
 				plain, _ := decodeAsClient(t, batch)

@@ -28,7 +28,7 @@ func (r *rig) allocate(name string, size int64) {
 }
 
 func (r *rig) writeStored(name string, batch *transfer.Batch) error {
-	return r.withFile(name, func(f *File) error { return f.WriteStored(batch) })
+	return r.withFile(name, func(f *File) error { return f.private().WriteStored(batch) })
 }
 
 func TestAFailedDirectWriteLeavesItsRoomToOthers(t *testing.T) {
@@ -91,7 +91,7 @@ func TestADirectReadMakesOneDiskReadForEachAppend(t *testing.T) {
 	require.NoError(t, r.writeStored("weights", written))
 	read := emptyBatch(0, len(written.Entries))
 	require.NoError(t, r.withFile("weights", func(f *File) error {
-		_, err := f.ReadStored(read)
+		_, err := f.private().ReadStored(read)
 		return err
 	}))
 	for i, e := range read.Entries {
@@ -108,7 +108,7 @@ func TestAFaultInAClientsMemoryIsNoOutage(t *testing.T) {
 	require.NoError(t, err)
 	defer hostmem.Unmap(batch.Memory)
 	require.ErrorIs(t, r.withFile("file", func(f *File) error {
-		_, err := f.ReadStored(batch)
+		_, err := f.private().ReadStored(batch)
 		return err
 	}), Errno(unix.EFAULT))
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/jobs/check"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/txn"
 )
 
@@ -68,27 +69,9 @@ func (v *Volume) Activity() Activity {
 	}
 }
 
-// Contents are the sizes that Usage does not have, because they take a scan of the index to find.
-type Contents struct {
-	// PlainBytes and StoredBytes are the size of all blocks, each counted once, before and after compression.
-	PlainBytes, StoredBytes int64
-	// SnapshotBytes is the part of StoredBytes that only snapshots hold, and that deleting them all would free.
-	SnapshotBytes int64
-	// DeltaPlainBytes and DeltaBytes are the parts of PlainBytes and StoredBytes that are stored as deltas.
-	DeltaPlainBytes, DeltaBytes int64
-	// StrandedBytes is the part of StoredBytes that no file or snapshot has, and that is kept only as the bases of deltas.
-	StrandedBytes int64
-
-	// These say which commit was measured.
-	measured bool
-	commit   uint64
-}
-
-// Contents reads the record of every block and, if there are snapshots, every live block map. It returns an earlier result
-// unchanged if there has been no commit since. Commits go on meanwhile, so a busy volume's figures are approximate.
-func (v *Volume) Contents(earlier Contents) (Contents, error) {
+func (v privateVolume) Contents(earlier private.Contents) (private.Contents, error) {
 	commit := v.txn.LastCommit()
-	if earlier.measured && earlier.commit == commit {
+	if earlier.Measured && earlier.Commit == commit {
 		return earlier, nil
 	}
 	// The bitmap takes a 64th of the memory budget. By default that is enough for 8 TiB in one pass.
@@ -96,9 +79,9 @@ func (v *Volume) Contents(earlier Contents) (Contents, error) {
 	c, err := jobs.Run(v.ctx, v.scheduler, jobs.Measure, func(ctx context.Context) (check.Contents, error) {
 		return check.MeasureContents(ctx, v.txn, idsPerPass)
 	})
-	return Contents{
+	return private.Contents{
 		PlainBytes: c.PlainBytes, StoredBytes: c.StoredBytes, SnapshotBytes: c.SnapshotBytes,
 		DeltaPlainBytes: c.DeltaPlainBytes, DeltaBytes: c.DeltaBytes, StrandedBytes: c.StrandedBytes,
-		measured: err == nil, commit: commit,
+		Measured: err == nil, Commit: commit,
 	}, err
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/recompress"
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
 	"github.com/gpufs/gpufs/internal/jobs/stranded"
+	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
@@ -65,6 +66,9 @@ type layers struct {
 	txn       *txn.Manager
 	files     *vfs.FS
 	scheduler *jobs.Scheduler
+	kept      *kept.Memory // may be nil
+	// copyNeeds is set by OnCopyNeeds, and may be nil.
+	copyNeeds func(segments []uint64) error
 
 	// A volume that is not a writer has these too. They refuse to change it.
 	cleaner      *clean.Cleaner
@@ -105,7 +109,7 @@ func open(store Store, options Options, recovery txn.Options) (*Volume, error) {
 	if err != nil {
 		return nil, err
 	}
-	v := &Volume{&layers{txn: m, scheduler: jobs.NewScheduler(), snapshots: snapshots.New(m)}, context.Background()}
+	v := &Volume{&layers{txn: m, scheduler: jobs.NewScheduler(), kept: options.Memory.kept, snapshots: snapshots.New(m)}, context.Background()}
 	switch {
 	case m.Follows():
 		err = v.startFollower(options)
@@ -174,9 +178,9 @@ func (v *Volume) Close() error {
 	v.txn.Blocks.AbortReads(v.scheduler.Stop)
 	var err error
 	switch {
-	case v.ReplayFailure() != nil && v.files.Mount().AwaitsAdoption():
+	case v.private().ReplayFailure() != nil && v.files.Mount().AwaitsAdoption():
 		// The mount's open files have not been told of the loss, so the next process must find it.
-	case v.ReplayFailure() != nil:
+	case v.private().ReplayFailure() != nil:
 		err = v.txn.Redo.Empty()
 	case !v.txn.ReadOnly():
 		if err = v.finishWriting(); err == nil {
@@ -200,9 +204,7 @@ func (l *layers) closeLayers() error {
 // Interrupt makes long calls and background jobs end soon, so that the volume can be closed. Files still work.
 func (v *Volume) Interrupt() { v.scheduler.Interrupt() }
 
-// PauseAutoWhile registers a function that is asked before delta=auto and dedup=auto do any work. While it returns true,
-// they do none. It is for a volume that is open for writing, but is mounted read-only.
-func (v *Volume) PauseAutoWhile(paused func() bool) { v.auto.PauseWhile(paused) }
+func (v privateVolume) PauseAutoWhile(paused func() bool) { v.auto.PauseWhile(paused) }
 
 // Sync returns once all changes made before the call are durable.
 func (v *Volume) Sync() error { return v.txn.Sync(v.ctx) }

@@ -5,8 +5,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 )
@@ -96,10 +96,10 @@ func (d *daemon) adoptMount() (err error) {
 	if err := d.openVolume(nil); err != nil {
 		return err
 	}
-	d.server, err = fs.Adopt(d.volume, d.takeDevices(), d.serverOptions(d.currentFlags()))
+	d.server, err = private.Adopt(d.volume, d.takeDevices(), d.serverOptions(d.currentFlags()))
 	if err != nil {
 		return errors.Join(err, d.volume.Close())
 	}
-	d.volume.PauseAutoWhile(d.isMountedReadOnly)
+	private.VolumeOf(d.volume).PauseAutoWhile(d.isMountedReadOnly)
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/text/errorlines"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -157,7 +158,7 @@ func (d *daemon) check(c volumeCall, _ api.None) (api.CheckReport, error) {
 // hold runs until its context ends.
 func (d *daemon) hold(c volumeCall, _ api.None) (api.None, error) {
 	d.server.WriteDirtyPages()
-	hold, err := c.volume.HoldSegments()
+	hold, err := private.VolumeOf(c.volume).HoldSegments()
 	if err != nil {
 		return api.None{}, err
 	}

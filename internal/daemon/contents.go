@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -11,7 +12,7 @@ import (
 type contentsCache struct {
 	// semaphore guards the fields below, and is held during a scan. Unlike a mutex, it can be waited for with a context.
 	semaphore chan struct{}
-	contents  volume.Contents
+	contents  private.Contents
 	// nextScan is the earliest time at which a slow scan may be repeated.
 	nextScan time.Time
 }
@@ -20,18 +21,18 @@ func newContentsCache() contentsCache { return contentsCache{semaphore: make(cha
 
 // get returns up-to-date figures unless a scan takes over a second. Such scans are limited to a twentieth of the time,
 // however often they are requested. ctx bounds only the wait for another caller's scan.
-func (c *contentsCache) get(ctx context.Context, v *volume.Volume) (volume.Contents, error) {
+func (c *contentsCache) get(ctx context.Context, v *volume.Volume) (private.Contents, error) {
 	select {
 	case c.semaphore <- struct{}{}:
 		defer func() { <-c.semaphore }()
 	case <-ctx.Done():
-		return volume.Contents{}, ctx.Err()
+		return private.Contents{}, ctx.Err()
 	}
 	start := time.Now()
 	if start.Before(c.nextScan) {
 		return c.contents, nil
 	}
-	contents, err := v.Contents(c.contents)
+	contents, err := private.VolumeOf(v).Contents(c.contents)
 	if err != nil {
 		return contents, err
 	}

@@ -15,7 +15,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/control/inquiry"
@@ -24,6 +23,7 @@ import (
 	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/engine"
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 	"github.com/gpufs/gpufs/internal/text/human"
@@ -56,7 +56,7 @@ type daemon struct {
 
 	// A restore replaces these. The package comment says who may use them.
 	volume *volume.Volume
-	server *fs.Server
+	server private.Server
 	mount  mounttable.Mount
 
 	control  control.Server

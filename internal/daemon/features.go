@@ -6,10 +6,11 @@ import (
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 )
 
 func (d *daemon) listFeatures(c volumeCall, _ api.None) (api.FeatureList, error) {
-	return toapi.FeatureList(c.volume.Features()), nil
+	return toapi.FeatureList(private.VolumeOf(c.volume).Features()), nil
 }
 
 func (d *daemon) enableFeatures(c volumeCall, args api.FeatureArgs) (api.FeatureList, error) {
@@ -20,8 +21,8 @@ func (d *daemon) enableFeatures(c volumeCall, args api.FeatureArgs) (api.Feature
 	if err != nil {
 		return api.FeatureList{}, api.Errorf(api.CodeBadRequest, "%v", err)
 	}
-	if err := c.volume.EnableFeatures(wanted); err != nil {
+	if err := private.VolumeOf(c.volume).EnableFeatures(wanted); err != nil {
 		return api.FeatureList{}, err
 	}
-	return toapi.FeatureList(c.volume.Features()), nil
+	return toapi.FeatureList(private.VolumeOf(c.volume).Features()), nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -66,5 +67,5 @@ func (d *daemon) setMaxSize(c volumeCall, args api.MaxSizeArgs) (api.None, error
 	}
 	d.storedCap.bytes.Store(*args.Bytes)
 	d.log.Info("the stored max_size has changed", "bytes", *args.Bytes)
-	return api.None{}, errors.Join(c.volume.SetLimit(cmp.Or(d.maxSize().InEffect(), math.MaxInt64)), d.bequeath())
+	return api.None{}, errors.Join(private.VolumeOf(c.volume).SetLimit(cmp.Or(d.maxSize().InEffect(), math.MaxInt64)), d.bequeath())
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/engine"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/store/bucket"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
@@ -143,7 +144,7 @@ func (d *daemon) acquireResources() (err error) {
 	if err != nil {
 		return err
 	}
-	if err := d.memory.Keep(d.kept); err != nil {
+	if err := private.MemoryOf(d.memory).Keep(d.kept); err != nil {
 		return err
 	}
 	return d.startEngine()
@@ -208,21 +209,22 @@ func (d *daemon) serverOptions(flags uintptr) fs.Options {
 	options := &d.config.Options
 	return fs.Options{
 		Source: string(d.config.Store), IO: options.IO, AllowOther: options.AllowOther, Flags: flags, Log: d.log,
-		Atime: options.Atime, Memory: options.Memory, Kept: d.kept,
+		Atime: options.Atime, Memory: options.Memory,
 	}
 }
 
 // mountVolume mounts the open volume. If the kernel refuses the mount, it closes the volume.
-func (d *daemon) mountVolume(flags uintptr) (err error) {
-	d.server, err = fs.Mount(d.volume, d.config.Mountpoint, d.serverOptions(flags))
+func (d *daemon) mountVolume(flags uintptr) error {
+	server, err := fs.Mount(d.volume, d.config.Mountpoint, d.serverOptions(flags))
 	if err != nil {
 		return errors.Join(err, d.volume.Close())
 	}
+	d.server = private.ServerOf(server)
 	d.mount, _, err = mounttable.At(d.config.Mountpoint)
 	if err != nil {
 		return err
 	}
-	d.volume.PauseAutoWhile(d.isMountedReadOnly)
+	private.VolumeOf(d.volume).PauseAutoWhile(d.isMountedReadOnly)
 	if err := d.mount.RegisterHelper(); err != nil {
 		d.log.Warn("a plain umount may return before everything is durable; use gpufs unmount", "error", err)
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
+	"github.com/gpufs/gpufs/internal/private"
 )
 
 // statusUser is the name under which status uses the volume.
@@ -35,7 +36,7 @@ func (d *daemon) status() (api.Status, error) {
 
 	// The activity comes first: if it shows no pending files, the sizes then include all that was done to them.
 	status.Activity = toapi.Activity(d.volume.Activity())
-	status.Health = toapi.Health(d.volume.Health(), d.server.Requests(), d.store)
+	status.Health = toapi.Health(private.VolumeOf(d.volume).Health(), d.server.Requests(), d.store)
 	usage, err := d.volume.Usage()
 	status.MaxSize = d.maxSize()
 	status.Device = d.mount.Device

@@ -28,6 +28,7 @@ var layers = []patterns{
 	{"fs"},
 	{"internal/control/inquiry"},
 	{"volume"},
+	{"internal/private"},
 	{"internal/jobs/..."},
 	{"internal/follow"},
 	{"internal/vfs"},

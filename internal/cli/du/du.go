@@ -13,6 +13,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/control/inquiry"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/sys/bitset"
 	"github.com/gpufs/gpufs/internal/sys/dirwalk"
 	"github.com/gpufs/gpufs/volume"
@@ -97,7 +98,7 @@ func (s *Scanner) measureFile(file *dirwalk.Entry, counters ...*counter) error {
 	if err != nil || !hasDeltas {
 		return err
 	}
-	return inquiry.Bases(file.ShortPath(), func(base volume.BaseInfo) {
+	return inquiry.Bases(file.ShortPath(), func(base private.BaseInfo) {
 		for _, c := range counters {
 			c.addBase(base)
 		}
@@ -128,7 +129,7 @@ func (c *counter) addBlock(block volume.BlockInfo) {
 	c.addStored(int64(block.StoredSize), codec.Codec(block.Codec), block.Shared)
 }
 
-func (c *counter) addBase(base volume.BaseInfo) {
+func (c *counter) addBase(base private.BaseInfo) {
 	switch {
 	case c.blocks.Has(base.ID) || c.bases.Has(base.ID):
 	case base.Stranded:

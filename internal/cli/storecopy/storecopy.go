@@ -15,6 +15,7 @@ import (
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 	"github.com/gpufs/gpufs/volume"
@@ -73,7 +74,7 @@ func (c *Copy) Run(ctx context.Context) (report volume.CopyReport, err error) {
 func (c *Copy) copyFromStore(ctx context.Context) (report volume.CopyReport, err error) {
 	err = c.From.WithStore(false, func(source target.Offline) error {
 		return source.WithVolume(func(v *volume.Volume) error {
-			return c.withDestination(source.Superblock.BlockSize, v.Features(), func(destination target.Offline) (err error) {
+			return c.withDestination(source.Superblock.BlockSize, private.VolumeOf(v).Features(), func(destination target.Offline) (err error) {
 				report, err = c.copyVolume(ctx, v, destination, nil)
 				return err
 			})
@@ -181,7 +182,8 @@ func (c *Copy) copyVolume(ctx context.Context, source *volume.Volume, destinatio
 		}
 		return c.Progress(done, total)
 	}
-	options := volume.CopyOptions{Verify: c.Verify, Progress: progress, StillNeeds: stillNeeds}
+	options := volume.CopyOptions{Verify: c.Verify, Progress: progress}
+	private.VolumeOf(source).OnCopyNeeds(stillNeeds)
 	capped, err := storeopen.ForWriter(destination.Opened)
 	if err != nil {
 		return volume.CopyReport{}, err

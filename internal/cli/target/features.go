@@ -9,6 +9,7 @@ import (
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -19,7 +20,7 @@ func (t Target) Features(ctx context.Context) (list api.FeatureList, err error) 
 		return list, err
 	}
 	err = t.WithVolume(false, func(v *volume.Volume) error {
-		list = toapi.FeatureList(v.Features())
+		list = toapi.FeatureList(private.VolumeOf(v).Features())
 		return nil
 	})
 	return list, err
@@ -51,8 +52,8 @@ func (t Target) EnableFeatures(ctx context.Context, wanted features.Set) (list a
 		return list, err
 	}
 	err = t.WithVolume(true, func(v *volume.Volume) error {
-		err := v.EnableFeatures(wanted)
-		list = toapi.FeatureList(v.Features())
+		err := private.VolumeOf(v).EnableFeatures(wanted)
+		list = toapi.FeatureList(private.VolumeOf(v).Features())
 		return err
 	})
 	return list, err

@@ -9,6 +9,7 @@ import (
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -44,7 +45,7 @@ func (t Target) Stats(ctx context.Context) (stats Stats, err error) {
 			if stats.MaxSize.Stored > 0 {
 				stats.Usage.FreeBytes = min(usage.FreeBytes, max(stats.MaxSize.Stored-usage.DiskBytes, 0))
 			}
-			if contents, err := v.Contents(volume.Contents{}); err == nil {
+			if contents, err := private.VolumeOf(v).Contents(private.Contents{}); err == nil {
 				stats.Contents = new(toapi.Contents(contents))
 			}
 			return err

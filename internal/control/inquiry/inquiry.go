@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/policy"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -57,7 +58,7 @@ func Answer(v *volume.Volume, ino volume.Ino, name string) (value []byte, ours b
 		return value, true, err
 	}
 	if from, ours := numberAfter(name, basesName); ours {
-		value, err = encodeList(v.Bases(ino, from, maxBlocks))
+		value, err = encodeList(private.VolumeOf(v).Bases(private.Ino(ino), from, maxBlocks))
 		return value, true, err
 	}
 	return nil, false, nil
@@ -71,7 +72,7 @@ func numberAfter(name, prefix string) (number int64, found bool) {
 
 // listItem is what a list describes. Its layout is fixed, since the command and the daemon may be of different releases.
 type listItem interface {
-	volume.BlockInfo | volume.BaseInfo
+	volume.BlockInfo | private.BaseInfo
 }
 
 // encodeList encodes one part of a list, after the number of the block at which the next part starts.
@@ -138,7 +139,7 @@ func Blocks(path string, each func(volume.BlockInfo)) error {
 }
 
 // Bases lists the blocks that the committed deltas of a regular file depend on. It may list a block more than once.
-func Bases(path string, each func(volume.BaseInfo)) error { return askForList(path, basesName, each) }
+func Bases(path string, each func(private.BaseInfo)) error { return askForList(path, basesName, each) }
 
 func askForList[T listItem](path, name string, each func(T)) error {
 	for from := int64(0); ; {

@@ -7,9 +7,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/measure"
-	"github.com/gpufs/gpufs/volume"
 )
 
 // ordinaryErrors are the answers that a healthy filesystem gives to what programs ask of it. EINTR goes only to a program
@@ -21,7 +21,7 @@ var ordinaryErrors = []syscall.Errno{
 }
 
 // Health gathers the counters of a volume, its mount and its store.
-func Health(v volume.Health, requests measure.RequestCounts, opened *store.Opened) *api.Health {
+func Health(v private.Health, requests measure.RequestCounts, opened *store.Opened) *api.Health {
 	h := &api.Health{
 		LastCommitAge: v.LastCommitAge, UncommittedAge: v.UncommittedAge, Full: v.Full, IntentLog: v.IntentLog, Jobs: v.Jobs,
 		ReadCache: api.CacheCounts{Hits: v.CacheHits, Misses: v.CacheMisses},

@@ -6,6 +6,7 @@ import (
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/engine"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -51,7 +52,7 @@ func Engine(e engine.Status) api.Engine {
 }
 
 // Contents converts the result of a scan of the index.
-func Contents(c volume.Contents) api.Contents {
+func Contents(c private.Contents) api.Contents {
 	return api.Contents{
 		PlainBytes: c.PlainBytes, StoredBytes: c.StoredBytes, SnapshotBytes: c.SnapshotBytes,
 		DeltaPlainBytes: c.DeltaPlainBytes, DeltaBytes: c.DeltaBytes, StrandedBytes: c.StrandedBytes,

@@ -1,0 +1,20 @@
+package volume
+
+import "github.com/gpufs/gpufs/internal/private"
+
+// These types carry the methods that are not part of the public API. Package private documents them, and says how to add one.
+type (
+	privateVolume struct{ *Volume }
+	privateFile   struct{ *File }
+	privateMemory struct{ *Memory }
+)
+
+func (v *Volume) private() privateVolume { return privateVolume{v} }
+func (f *File) private() privateFile     { return privateFile{f} }
+func (m *Memory) private() privateMemory { return privateMemory{m} }
+
+func init() {
+	private.VolumeOf = func(v interface{ Freeze() error }) private.Volume { return v.(*Volume).private() }
+	private.FileOf = func(f interface{ NextHole(int64) (int64, error) }) private.File { return f.(*File).private() }
+	private.MemoryOf = func(m interface{ BlockBuffers() []byte }) private.Memory { return m.(*Memory).private() }
+}
