@@ -39,22 +39,38 @@ void (*kernel)();
 u32 lane_values[kWarp], exchanged[kWarp + 1];
 u32 block_votes, team_votes, team_warps, outcome;
 
-// swapcontext makes a system call each time. So ucontext only starts the fibers, and longjmp switches between them.
+// swapcontext makes a system call each time. So ucontext only starts the fibers, and transfer switches between them.
+#ifdef __x86_64__
+// This does the same as the portable version below, with the same buffers: frame pointer, address and stack pointer. It
+// makes no call that never returns, so the processor still predicts the returns that follow a switch.
+[[gnu::noipa]] UNCHECKED void transfer(void** from, void** to) {
+  asm volatile(
+      "lea 1f(%%rip), %%rax; mov %%rbp, (%0); mov %%rax, 8(%0); mov %%rsp, 16(%0);"
+      "mov (%1), %%rbp; mov 16(%1), %%rsp; jmp *8(%1); 1:"
+      : "+D"(from), "+S"(to)
+      :
+      : "rax", "rbx", "r12", "r13", "r14", "r15", "memory");
+}
+#else
 [[noreturn, gnu::noipa]] UNCHECKED void jump(void** to) { __builtin_longjmp(to, 1); }
 
 [[gnu::noipa]] UNCHECKED void transfer(void** from, void** to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
+#endif
 
+// Each lane hands over to the next one, and the last lane of a warp to the scheduler.
 UNCHECKED void wait(Waits reason) {
-  fibers[thread].waits = reason;
-  transfer(fibers[thread].resume, scheduler);
+  Fiber& self = fibers[thread++];
+  self.waits = reason;
+  transfer(self.resume, thread % kWarp ? fibers[thread].resume : scheduler);
 }
 
 UNCHECKED void fiber_main() {
+  transfer(fibers[thread].resume, scheduler);
   for (;;) {
-    wait(Waits::kForLaunch);
     kernel();
+    wait(Waits::kForLaunch);
   }
 }
 
@@ -73,9 +89,10 @@ UNCHECKED void fiber_main() {
 
 UNCHECKED void run_warp(u32 first) {
   for (;;) {
-    for (thread = first; thread < first + kWarp; thread++) {
-      transfer(scheduler, fibers[thread].resume);
-      if (fibers[thread].waits != fibers[first].waits) diverged("the lanes of a warp");
+    thread = first;
+    transfer(scheduler, fibers[first].resume);
+    for (u32 lane = 1; lane < kWarp; lane++) {
+      if (fibers[first + lane].waits != fibers[first].waits) diverged("the lanes of a warp");
     }
     if (fibers[first].waits != Waits::kForWarp) return;
     exchanged[kWarp] = 0;
