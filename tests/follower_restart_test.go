@@ -1,7 +1,6 @@
 package tests
 
 import (
-	"errors"
 	"os"
 	"syscall"
 	"testing"
@@ -19,16 +18,7 @@ func TestFollowersNextDaemonDropsThePagesThatChangedMeanwhile(t *testing.T) {
 	mapping, err := unix.Mmap(int(follower.open("mapped", os.O_RDONLY).Fd()), 0, 1, unix.PROT_READ, unix.MAP_SHARED)
 	require.NoError(t, err)
 	defer func() { require.NoError(t, unix.Munmap(mapping)) }()
-	// The kernel must take the page fault. In Go code it could stop the garbage collector, and so the proxy that the daemon needs.
-	scratch, err := os.Create(tempDir(t) + "/scratch")
-	require.NoError(t, err)
-	defer func() { require.NoError(t, scratch.Close()) }()
-	mapped := func() string {
-		_, writeErr := scratch.WriteAt(mapping, 0)
-		data, err := os.ReadFile(scratch.Name())
-		require.NoError(t, errors.Join(writeErr, err))
-		return string(data)
-	}
+	mapped := func() string { return readMapping(t, mapping) }
 	require.Equal(t, "0", mapped())
 
 	writer.shell(`printf 1 | dd of=mapped conv=notrunc status=none; printf new > other; mv other replaced; sync .`)

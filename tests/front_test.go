@@ -13,7 +13,7 @@ import (
 // The front is the proxy through which mounts reach the S3 server, unless a test gives them one of its own. It runs in a
 // separate process, because a test that touches a mapped file can otherwise wait for itself: its page fault waits for the daemon,
 // the daemon waits for the proxy, and Go's garbage collector has stopped the proxy until the faulting thread stops too.
-// For the same reason, a test must not touch a mapping of a mount that uses newProxy.
+// For the same reason, a test must not touch a mapping of a mount that uses newProxy, except through readMapping.
 
 // frontArgument makes the test binary run as the front.
 const frontArgument = "-serve-s3-front"

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -29,6 +30,16 @@ func readerOf(writer *mount, options ...string) (*mount, *proxy) {
 
 func (m *mount) awaitFile(name string) {
 	eventually(m.t, func() bool { return unix.Access(m.path(name), unix.F_OK) == nil })
+}
+
+// readMapping returns the bytes of a mapping, and makes the kernel take the page faults. A fault in Go code could block the
+// garbage collector, and with it the proxy that the daemon needs to answer the fault.
+func readMapping(t testing.TB, mapping []byte) string {
+	path := filepath.Join(scratch, fmt.Sprintf("mapping-%p", mapping))
+	require.NoError(t, os.WriteFile(path, mapping, 0o600))
+	data, err := os.ReadFile(path)
+	require.NoError(t, errors.Join(err, os.Remove(path)))
+	return string(data)
 }
 
 // edition returns the nth version of a file. Its first eight bytes are n in decimal.
@@ -137,13 +148,13 @@ func TestReadersFollowEverythingOrStayOnASnapshot(t *testing.T) {
 	file := reader.open("sparse", os.O_RDONLY)
 	mapped, err := unix.Mmap(int(file.Fd()), 0, 5, unix.PROT_READ, unix.MAP_SHARED)
 	require.NoError(t, err)
-	require.Equal(t, "start", string(mapped))
+	require.Equal(t, "start", readMapping(t, mapped))
 	w.shell(`printf again | dd of=sparse conv=notrunc status=none; mv d/e moved; rm pipe; seq 7 >> hard; chmod 700 d; setfattr -x user.note hard`)
 	w.run("set", w.point+"/d", "level=1").ok(t)
 	w.run("recompress", w.point).ok(t)
 	w.run("compact", w.point).ok(t)
 	agree(reader, describeAll(t, w.point))
-	eventually(t, func() bool { return string(mapped) == "again" })
+	eventually(t, func() bool { return readMapping(t, mapped) == "again" })
 	require.NoError(t, errors.Join(unix.Munmap(mapped), file.Close()))
 	agree(fixed, then)
 	require.Equal(t, w.stats().Stored, reader.stats().Stored)
