@@ -12,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"sync"
 	"time"
 
@@ -21,8 +20,10 @@ import (
 
 // Build compiles kernels/host into dir, and returns an Opener that runs it.
 func Build(dir string) (cuda.Opener, error) {
-	_, thisFile, _, _ := runtime.Caller(0)
-	sources := filepath.Join(filepath.Dir(thisFile), "../../../kernels")
+	sources, err := findSources()
+	if err != nil {
+		return nil, err
+	}
 	program := filepath.Join(dir, "hostgpu")
 	compile := exec.Command("g++", "-std=c++20", "-O2", "-g1", "-Wall", "-fno-strict-aliasing", "-fcf-protection=none",
 		"-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0",
@@ -32,6 +33,20 @@ func Build(dir string) (cuda.Opener, error) {
 		return nil, fmt.Errorf("building the kernels for the host needs g++ (scripts/test installs it): %w\n%s", err, output)
 	}
 	return func(int, string) (cuda.Context, error) { return start(program) }, nil
+}
+
+// findSources looks for the kernels folder upwards from the working directory, which go test sets to the package's folder.
+func findSources() (string, error) {
+	dir, err := os.Getwd()
+	if err != nil {
+		return "", err
+	}
+	for ; dir != "/"; dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "kernels/host/device.cc")); err == nil {
+			return filepath.Join(dir, "kernels"), nil
+		}
+	}
+	return "", errors.New("the sources of the kernels were not found; run the tests inside the repository")
 }
 
 // request must match Request in kernels/host/device.cc.
