@@ -7,6 +7,7 @@ package hostmem
 import (
 	"fmt"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -44,10 +45,22 @@ func Populate(memory []byte) {
 	for ; start+HugePageSize <= len(memory); start += HugePageSize {
 		page := memory[start:][:HugePageSize]
 		// The kernel does not collapse a range that is all holes.
-		if unix.Madvise(page[:1], unix.MADV_POPULATE_WRITE) != nil || unix.Madvise(page, unix.MADV_COLLAPSE) != nil {
+		if unix.Madvise(page[:1], unix.MADV_POPULATE_WRITE) != nil {
+			return
+		}
+		// A collapse waits for all cores and stops the process's page faults, even if it finds nothing to do.
+		if !isResident(page) && unix.Madvise(page, unix.MADV_COLLAPSE) != nil {
 			return
 		}
 	}
+}
+
+// isResident reports whether all of a huge page's range is in RAM.
+func isResident(page []byte) bool {
+	const smallestPage = 4096
+	var states [HugePageSize / smallestPage]byte
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&page[0])), uintptr(len(page)), uintptr(unsafe.Pointer(&states)))
+	return errno == 0 && !slices.ContainsFunc(states[:len(page)/os.Getpagesize()], func(state byte) bool { return state&1 == 0 })
 }
 
 // Unmap frees a buffer that Map returned. It panics if it is given any other slice.
