@@ -83,9 +83,10 @@ func (m *Memory) Applied(r *Request) (ino uint64, applied bool) {
 // DraftReceipt comes before the record of the change that completes a request. It reports false if no receipt is free.
 func (m *Memory) DraftReceipt(r *Request, ino uint64) bool {
 	all := m.allReceipts()
-	// The kernel's ids go up in steps of two.
+	// The kernel's ids go up in steps of two. The search starts among the first few receipts, which then stay in the CPU's cache.
+	const usualCount = 128
 	for i := uint64(0); i < receiptCount && r.receipt == nil; i++ {
-		if candidate := &all[(r.ID/2+i)%receiptCount]; candidate.request.CompareAndSwap(0, r.ID) {
+		if candidate := &all[(r.ID/2%usualCount+i)%receiptCount]; candidate.request.CompareAndSwap(0, r.ID) {
 			r.receipt = candidate
 		}
 	}

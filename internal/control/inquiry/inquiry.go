@@ -66,8 +66,12 @@ func Answer(v *volume.Volume, ino volume.Ino, name string) (value []byte, ours b
 
 func numberAfter(name, prefix string) (number int64, found bool) {
 	digits, found := strings.CutPrefix(name, prefix)
+	if !found {
+		// The kernel asks for security.capability before each write, and a failed parse would allocate.
+		return 0, false
+	}
 	number, err := strconv.ParseInt(digits, 10, 64)
-	return number, found && err == nil
+	return number, err == nil
 }
 
 // listItem is what a list describes. Its layout is fixed, since the command and the daemon may be of different releases.
