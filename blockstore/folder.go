@@ -137,7 +137,7 @@ func (f *Folder) readSuperblock(writable bool) error {
 		f.superblockWhole.Store(whole)
 	}
 	if err == nil && writable {
-		err = f.Superblock.Features.CheckKnown()
+		err = features.Set(f.Superblock.Features).CheckKnown()
 	}
 	if err != nil {
 		return fmt.Errorf("cannot open store %s: %w", f.Path, err)
@@ -152,7 +152,7 @@ func (f *Folder) SuperblockIsWhole() bool { return f.superblockWhole.Load() }
 func (f *Folder) MendSuperblock() error { return f.WriteFeatures(f.Superblock.Features) }
 
 // WriteFeatures implements SuperblockWriter. It also sets f.Superblock.Features, so nothing may read that meanwhile.
-func (f *Folder) WriteFeatures(set features.Set) error {
+func (f *Folder) WriteFeatures(set Features) error {
 	superblock := f.Superblock
 	superblock.Features = set
 	if err := f.ReplaceFile(superblockFile, superblock.Encode()); err != nil {

@@ -46,8 +46,8 @@ func TestUnknownFeaturesAreRefusedByName(t *testing.T) {
 	storeWith := func(f features.Feature) string {
 		folder, err := CreateFolder(t.TempDir(), MinBlockSize)
 		require.NoError(t, err)
-		require.Equal(t, features.All(), folder.Superblock.Features)
-		require.NoError(t, folder.WriteFeatures(features.All().Union(features.Of(f))))
+		require.Equal(t, features.All(), features.Set(folder.Superblock.Features))
+		require.NoError(t, folder.WriteFeatures(Features(features.All().Union(features.Of(f)))))
 		require.NoError(t, folder.Close())
 		return folder.Path
 	}
@@ -66,7 +66,8 @@ func TestUnknownFeaturesAreRefusedByName(t *testing.T) {
 func TestTheLongestListOfFeaturesFitsTheSuperblock(t *testing.T) {
 	want := Superblock{BlockSize: MinBlockSize}
 	for bit := range uint8(64) {
-		want.Features = want.Features.Union(features.Of(features.Feature{Bit: bit, Class: features.ReadCompatible, Name: strings.Repeat("n", 32)}))
+		longest := features.Feature{Bit: bit, Class: features.ReadCompatible, Name: strings.Repeat("n", 32)}
+		want.Features = Features(features.Set(want.Features).Union(features.Of(longest)))
 	}
 	got, whole, err := DecodeSuperblock(want.Encode())
 	require.NoError(t, err)
@@ -130,7 +131,7 @@ func TestWriteOfMorePiecesThanOneCallTakes(t *testing.T) {
 }
 
 func FuzzSuperblock(f *testing.F) {
-	f.Add(Superblock{BlockSize: MinBlockSize, Features: features.All()}.Encode()[:80])
+	f.Add(Superblock{BlockSize: MinBlockSize, Features: Features(features.All())}.Encode()[:80])
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		// With a right checksum, so that the fields are reached.
 		for _, file := range [][]byte{raw, binary.LittleEndian.AppendUint32(slices.Clip(raw), codec.Checksum(raw))} {

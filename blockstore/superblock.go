@@ -27,14 +27,17 @@ type Superblock struct {
 	ID        ID
 	BlockSize int
 	// Features are the format features that the store may use. The set only grows.
-	Features features.Set
+	Features Features
 }
+
+// Features is a set of format features. It is opaque outside gpufs, which converts it to a features.Set.
+type Features features.Set
 
 // SuperblockWriter is a Disk that can replace its store's superblock, as enabling a feature requires.
 type SuperblockWriter interface {
 	// WriteFeatures rewrites the superblock with these features. It is durable on return. After an error or a crash, the
 	// store has either the old superblock or the new one.
-	WriteFeatures(features.Set) error
+	WriteFeatures(Features) error
 }
 
 // CheckBlockSize returns an error that lists the possible sizes, unless the size is one of them.
@@ -47,7 +50,7 @@ func CheckBlockSize(size int) error {
 
 // NewSuperblock returns the superblock of a new store, with a random id and all the features of this binary.
 func NewSuperblock(blockSize int) (Superblock, error) {
-	s := Superblock{BlockSize: blockSize, Features: features.All()}
+	s := Superblock{BlockSize: blockSize, Features: Features(features.All())}
 	_, _ = rand.Read(s.ID[:]) // documented never to fail
 	return s, CheckBlockSize(blockSize)
 }
@@ -77,14 +80,15 @@ func (h superblockHeader) encode(list features.Set) []byte {
 
 // Encode returns both copies of the superblock.
 func (s Superblock) Encode() []byte {
+	set := features.Set(s.Features)
 	header := superblockHeader{
-		Magic: superblockMagic, Version: FormatVersion, BlockSize: uint32(s.BlockSize), FeatureBits: s.Features.Bits(), ID: s.ID,
+		Magic: superblockMagic, Version: FormatVersion, BlockSize: uint32(s.BlockSize), FeatureBits: set.Bits(), ID: s.ID,
 	}
-	return header.encode(s.Features)
+	return header.encode(set)
 }
 
 // DecodeSuperblock returns the first sound copy, and reports whether both copies are sound. It refuses a store that this
-// binary cannot read. A caller that will write to the store must also call Features.CheckKnown.
+// binary cannot read. A caller that will write to the store must also check that it knows all the features.
 func DecodeSuperblock(file []byte) (s Superblock, whole bool, err error) {
 	s, err = decodeSuperblock(file)
 	return s, bytes.Equal(file, s.Encode()), err
@@ -105,10 +109,11 @@ func decodeSuperblock(file []byte) (Superblock, error) {
 		if err != nil {
 			continue
 		}
-		s := Superblock{ID: header.ID, BlockSize: int(header.BlockSize), Features: listed.WithBits(header.FeatureBits)}
-		if err := s.Features.CheckReadable(); err != nil {
+		set := listed.WithBits(header.FeatureBits)
+		if err := set.CheckReadable(); err != nil {
 			return Superblock{}, err
 		}
+		s := Superblock{ID: header.ID, BlockSize: int(header.BlockSize), Features: Features(set)}
 		return s, CheckBlockSize(s.BlockSize)
 	}
 	return Superblock{}, fmt.Errorf("its superblock is %w, or is not a gpufs superblock; restore that file from a backup", ErrDamaged)

@@ -184,7 +184,7 @@ func supervise(t *testing.T, settings daemonSettings) *supervisor {
 	if s.Store == "" {
 		s.Store = filepath.Join(t.TempDir(), "store")
 		superblock := blockstore.Superblock{ID: blockstore.ID{1}, BlockSize: blockstore.MinBlockSize}
-		superblock.Features = features.Of(features.FileFlags)
+		superblock.Features = blockstore.Features(features.Of(features.FileFlags))
 		require.NoError(t, must(blockstore.CreateFolderWith(s.Store, superblock)).Close())
 	}
 	s.spare = s.spawn()

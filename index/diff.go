@@ -123,11 +123,11 @@ func (b *Batch) matchTree(other Reader, each func(change) error) error {
 
 // checkCanHold returns an error unless this binary knows the features and tables of a source, and r has those features.
 func (r Reader) checkCanHold(source Reader) error {
-	needed, err := source.Features()
+	needed, err := source.features()
 	if err != nil {
 		return err
 	}
-	have, err := r.Features()
+	have, err := r.features()
 	if err != nil {
 		return err
 	}

@@ -26,8 +26,16 @@ const (
 	featuresMagic = "gpufs features"
 )
 
+// Features is a set of format features. It is opaque outside gpufs, which converts it to a features.Set.
+type Features features.Set
+
 // Features returns the features that the log lists.
-func (r Reader) Features() (features.Set, error) {
+func (r Reader) Features() (Features, error) {
+	set, err := r.features()
+	return Features(set), err
+}
+
+func (r Reader) features() (features.Set, error) {
 	value, err := r.get(keyFeatures)
 	if err != nil {
 		return features.Set{}, err
@@ -49,8 +57,8 @@ func decodeFeatures(value []byte) (features.Set, error) {
 }
 
 // SetFeatures stores the list of features, which must not be empty. The superblock must have them all already.
-func (b *Batch) SetFeatures(set features.Set) {
-	b.set(keyFeatures, append(newValue(0).text(featuresMagic), set.Encode()...))
+func (b *Batch) SetFeatures(set Features) {
+	b.set(keyFeatures, append(newValue(0).text(featuresMagic), features.Set(set).Encode()...))
 }
 
 // skipUnknown takes a decoder's error. It returns nil in place of features.ErrUnknown if readers may skip unknown fields.
@@ -88,7 +96,7 @@ func (f *formatCheck) finish(r Reader) error {
 	}
 	set, err := decodeFeatures(f.listed)
 	if f.listed == nil {
-		set, err = r.Features()
+		set, err = r.features()
 	}
 	if err != nil {
 		return err
@@ -201,7 +209,7 @@ func (r Reader) findUnknownTable() error {
 
 // checkReadable returns a features.ErrUnknown if a feature or a table keeps this binary from reading the index.
 func (r Reader) checkReadable() error {
-	set, err := r.Features()
+	set, err := r.features()
 	if err != nil {
 		return err
 	}
@@ -214,7 +222,7 @@ func (r Reader) checkReadable() error {
 // CheckFormat reads every record. It returns a features.ErrUnknown unless this binary knows every feature, table, field
 // and flag, also those that a reader may skip. progress is called now and then, and its error ends the check.
 func (r Reader) CheckFormat(progress func() error) error {
-	set, err := r.Features()
+	set, err := r.features()
 	if err != nil {
 		return err
 	}

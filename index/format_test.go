@@ -57,7 +57,7 @@ func newerIndex(t *testing.T, set features.Set, changes ...change) (*Index, [][]
 	for _, c := range changes {
 		b.set(c.key, c.value)
 	}
-	b.SetFeatures(features.All().Union(set))
+	b.SetFeatures(Features(features.All().Union(set)))
 	x.Committed(b)
 	require.NoError(t, x.Flush(100))
 	t.Cleanup(func() { require.NoError(t, x.Close()) })
@@ -107,7 +107,7 @@ func waysIn(t *testing.T, parts [][]byte) map[string]error {
 func matchTreeOf(source *Index) error {
 	target := InMemory()
 	b := target.NewBatch(1, 1)
-	b.SetFeatures(features.All())
+	b.SetFeatures(Features(features.All()))
 	target.Committed(b)
 	return target.NewBatch(2, 2).MatchTree(source.Reader)
 }

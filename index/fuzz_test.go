@@ -15,7 +15,7 @@ func sampleBatch() *Batch {
 	b, now := InMemory().NewBatch(1, 1), time.Unix(1700000000, 5)
 	b.SetInode(1, &Inode{Mode: 0o120777, Links: 1, Size: 3, Target: "abc", Atime: now, Mtime: time.Unix(-5, 7), Ctime: now, Birth: now})
 	b.SetInode(2, &Inode{Mode: 0o100644, Links: 1, Atime: now, Mtime: now, Ctime: now, Birth: now, Flags: Immutable})
-	b.SetFeatures(features.All())
+	b.SetFeatures(Features(features.All()))
 	b.SetEntry(1, Entry{Name: "name", Ino: 2, Type: 0o100000, Offset: 3})
 	b.SetMapPage(1, 0, &MapPage{0: 5, 1: 6, 9: 2, 255: 1 << 50})
 	b.SetXattr(1, "user.a", []byte("value"))

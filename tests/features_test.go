@@ -225,9 +225,9 @@ func (m *mount) appendCommit(records map[string]string) {
 func (m *mount) enableFutureFeature(feature features.Feature) {
 	superblock, _, err := blockstore.DecodeSuperblock(m.readStoreFile("superblock"))
 	require.NoError(m.t, err)
-	superblock.Features = superblock.Features.Union(features.Of(feature))
+	superblock.Features = blockstore.Features(features.Set(superblock.Features).Union(features.Of(feature)))
 	m.writeStoreFile("superblock", superblock.Encode())
-	m.appendCommit(map[string]string{"tfeatures": "\x00\x0egpufs features" + string(superblock.Features.Encode())})
+	m.appendCommit(map[string]string{"tfeatures": "\x00\x0egpufs features" + string(features.Set(superblock.Features).Encode())})
 }
 
 // addFutureFile gives the root a name for the future inode. A lookup finds it, though a listing does not.

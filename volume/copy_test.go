@@ -27,9 +27,9 @@ func newTarget(t tester, disk *memdisk.Disk) *rig {
 	target := newRig(t, disk)
 	target.store.Superblock.ID[1]++
 	// The model enables features in the source.
-	target.store.Superblock.Features = features.All()
+	target.store.Superblock.Features = blockstore.Features(features.All())
 	if disk != nil {
-		require.NoError(t, disk.WriteFeatures(features.All()))
+		require.NoError(t, disk.WriteFeatures(blockstore.Features(features.All())))
 	}
 	return target
 }

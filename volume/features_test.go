@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/txn"
@@ -25,7 +26,7 @@ const (
 func (r *rig) loggedFeatures() features.Set {
 	logged, err := r.txn.Index.Durable().Features()
 	require.NoError(r.t, err)
-	return logged
+	return features.Set(logged)
 }
 
 func (r *rig) rootFlags() Flags {
@@ -104,7 +105,7 @@ func TestAWriterPutsLoggedFeaturesBackInTheSuperblock(t *testing.T) {
 	r := openRig(t)
 	require.NoError(t, r.private().EnableFeatures(features.All()))
 	r.close()
-	require.NoError(t, r.disk.WriteFeatures(features.Set{}))
+	require.NoError(t, r.disk.WriteFeatures(blockstore.Features(features.Set{})))
 	r.open()
 	require.Equal(t, features.All(), r.disk.Features())
 }
@@ -114,7 +115,7 @@ func TestAWriterRefusesAFeatureThatOnlyTheLogHas(t *testing.T) {
 	r := openRig(t)
 	commit := r.txn.LastCommit() + 1
 	batch := r.txn.Index.NewBatch(commit, commit)
-	batch.SetFeatures(features.Of(features.Feature{Bit: 41, Class: features.ReadCompatible, Name: "colours"}))
+	batch.SetFeatures(index.Features(features.Of(features.Feature{Bit: 41, Class: features.ReadCompatible, Name: "colours"})))
 	require.NoError(t, r.txn.Log.Append(commit, batch.Parts()))
 	r.kill()
 

@@ -185,8 +185,8 @@ func TestReadersAndWritersReplayTheSame(t *testing.T) {
 func TestCopyOfACrashedStoreHasItsIntentsAndCanBeUpdated(t *testing.T) {
 	d, backup := openDatabase(t), newRig(t, memdisk.New(64<<20))
 	backup.store.Superblock.ID = blockstore.ID{2}
-	require.NoError(t, backup.disk.WriteFeatures(features.All()))
-	backup.store.Superblock.Features = features.All()
+	require.NoError(t, backup.disk.WriteFeatures(blockstore.Features(features.All())))
+	backup.store.Superblock.Features = blockstore.Features(features.All())
 	copyAndCompare := func() {
 		d.reopen(true)
 		_, err := Copy(d.Volume, backup.store, backup.options, noProgress)

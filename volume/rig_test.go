@@ -99,7 +99,7 @@ func (r *rig) tryOpen() (err error) {
 	if !r.store.PrivateIndex || !r.options.ReadOnly {
 		r.store.Reserved, _ = r.disk.Reserve(r.store.Reserved)
 	}
-	r.store.Superblock.Features = r.disk.Features()
+	r.store.Superblock.Features = blockstore.Features(r.disk.Features())
 	r.Volume, err = Open(r.store, r.options)
 	return err
 }

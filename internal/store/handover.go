@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/store/bucket"
 )
 
@@ -52,7 +53,7 @@ func CheckOpenable(location Location, lock *os.File, writable bool, options buck
 	if err != nil {
 		return 0, err
 	}
-	if err := superblock.Features.CheckKnown(); err != nil && writable {
+	if err := features.Set(superblock.Features).CheckKnown(); err != nil && writable {
 		return 0, fmt.Errorf("cannot open store %s: %w", location, err)
 	}
 	return superblock.BlockSize, nil

@@ -77,7 +77,7 @@ func Create(location Location, blockSize int, enabled features.Set, options buck
 	if err != nil {
 		return nil, err
 	}
-	superblock.Features = enabled
+	superblock.Features = blockstore.Features(enabled)
 	if location.IsBucket() {
 		return openBucket(location, func(l bucket.Location) (*bucket.Bucket, error) { return bucket.Create(l, superblock, options) })
 	}

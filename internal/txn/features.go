@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/errno"
 	"github.com/gpufs/gpufs/internal/features"
 )
@@ -19,7 +20,7 @@ import (
 func (m *Manager) Features() features.Set {
 	if m.options.ReadOnly {
 		// The log lacks a feature of the superblock while it is being enabled, and in a store that was never written.
-		return m.State().Features.Union(m.Store.Superblock.Features)
+		return m.State().Features.Union(features.Set(m.Store.Superblock.Features))
 	}
 	return m.State().Features
 }
@@ -64,7 +65,7 @@ func (m *Manager) putFeaturesInSuperblock(all features.Set) error {
 		return fmt.Errorf("cannot enable %v, since the store's disk cannot replace the superblock: %w", all, errors.ErrUnsupported)
 	}
 	// Unlike a flush, this may be retried, because each attempt writes a new file.
-	err := m.space.Spend(blockstore.Optional, func() error { return disk.WriteFeatures(all) })
+	err := m.space.Spend(blockstore.Optional, func() error { return disk.WriteFeatures(blockstore.Features(all)) })
 	if blockstore.IsFull(err) {
 		return errno.NoSpace
 	}
@@ -90,21 +91,26 @@ func (m *Manager) putFeaturesInLog(ctx context.Context, all features.Set) error 
 func (e *Edit) setFeatures(all features.Set) {
 	if all != e.state.Features {
 		e.state.Features = all
-		e.batch.SetFeatures(all)
+		e.batch.SetFeatures(index.Features(all))
 	}
+}
+
+func loggedFeatures(r index.Reader) (features.Set, error) {
+	logged, err := r.Features()
+	return features.Set(logged), err
 }
 
 // checkLoggedFeatures runs once the index is up to date. The superblock has been checked before, but in a bucket the last
 // writer may have enabled a feature since it was read.
 func (m *Manager) checkLoggedFeatures() error {
-	logged, err := m.Index.Features()
+	logged, err := loggedFeatures(m.Index.Reader)
 	if err != nil {
 		return err
 	}
 	if !m.options.ReadOnly {
 		return logged.CheckKnown()
 	}
-	m.warnOfUnknown(logged.Union(m.Store.Superblock.Features))
+	m.warnOfUnknown(logged.Union(features.Set(m.Store.Superblock.Features)))
 	return nil
 }
 
@@ -118,7 +124,7 @@ func (m *Manager) warnOfUnknown(set features.Set) {
 
 // reloadFeatures is for a follower that has applied a commit.
 func (m *Manager) reloadFeatures() error {
-	logged, err := m.Index.Features()
+	logged, err := loggedFeatures(m.Index.Reader)
 	if err != nil {
 		return err
 	}

@@ -110,7 +110,7 @@ func (s *committedState) load(x *index.Index) (err error) {
 	if err != nil {
 		return err
 	}
-	s.Features, err = x.Features()
+	s.Features, err = loggedFeatures(x.Reader)
 	if err != nil {
 		return err
 	}

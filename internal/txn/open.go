@@ -11,6 +11,7 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
+	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/store"
 )
 
@@ -28,7 +29,7 @@ func Open(backing *store.Store, options Options) (*Manager, error) {
 			view = backing.WithChangesInMemory()
 		}
 		m := &Manager{Store: view, options: options, Metadata: newMetadata(view, options)}
-		m.superblockFeatures = backing.Superblock.Features
+		m.superblockFeatures = features.Set(backing.Superblock.Features)
 		m.Claims = &Claims{manager: m, space: m.space}
 		err := m.start(intentLogs)
 		if err == nil {

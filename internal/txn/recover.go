@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/store"
 )
@@ -43,7 +44,7 @@ func (d *Metadata) openLog() (err error) {
 	if d.readOnly {
 		return nil
 	}
-	if err := d.backing.Superblock.Features.CheckKnown(); err != nil {
+	if err := features.Set(d.backing.Superblock.Features).CheckKnown(); err != nil {
 		return err
 	}
 	return d.Log.SyncTail()

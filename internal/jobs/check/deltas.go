@@ -14,10 +14,11 @@ import (
 // deltas checks each delta against its bases, and adds the references that deltas hold to a tally. It looks only one step
 // from each delta, so a cycle cannot trap it. It still finds every cycle, since some step in one does not lower the depth.
 func (a *audit) deltas(references *index.Tally) error {
-	enabled, err := a.reader.Features()
+	logged, err := a.reader.Features()
 	if err != nil {
 		return err
 	}
+	enabled := features.Set(logged)
 	hasFloats, hasDeltas := enabled.Has(features.Floats), enabled.Has(features.Deltas)
 	var dependants index.Tally
 	var recordedBases, countedBases int64

@@ -139,7 +139,7 @@ func (b *Bucket) readSuperblock() error {
 
 // checkFeatures refuses a writer that does not know all the store's features, before it takes the lease.
 func (b *Bucket) checkFeatures() error {
-	if err := b.Superblock.Features.CheckKnown(); err != nil {
+	if err := features.Set(b.Superblock.Features).CheckKnown(); err != nil {
 		return fmt.Errorf("cannot open store %v: %w", b.Location, err)
 	}
 	return nil
@@ -242,7 +242,7 @@ func (b *Bucket) SuperblockIsWhole() bool { return b.superblockWhole.Load() }
 func (b *Bucket) MendSuperblock() error { return b.WriteFeatures(b.Superblock.Features) }
 
 // WriteFeatures implements blockstore.SuperblockWriter. It also sets b.Superblock.Features, so nothing may read that meanwhile.
-func (b *Bucket) WriteFeatures(set features.Set) error {
+func (b *Bucket) WriteFeatures(set blockstore.Features) error {
 	superblock := b.Superblock
 	superblock.Features = set
 	if err := b.WriteSetting(superblockKey, superblock.Encode()); err != nil {

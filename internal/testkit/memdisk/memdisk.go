@@ -119,9 +119,9 @@ func (d *Disk) do(op Op, name blockstore.Name, effect func() error) error {
 }
 
 // WriteFeatures implements blockstore.SuperblockWriter. It takes no space.
-func (d *Disk) WriteFeatures(set features.Set) error {
+func (d *Disk) WriteFeatures(set blockstore.Features) error {
 	return d.do(WriteSuperblock, blockstore.Name{}, func() error {
-		d.features = set
+		d.features = features.Set(set)
 		return nil
 	})
 }
