@@ -2,6 +2,7 @@ package main
 
 import (
 	"os"
+	"strings"
 	"testing"
 	"testing/fstest"
 
@@ -75,11 +76,44 @@ func TestOnlyTheOwnerUsesARestrictedMethod(t *testing.T) {
 	}))
 	rule := restriction{pkg: "data", receiver: "Table", methods: []string{"Set"}, owner: "owner", purpose: "write"}
 	c := newChecker()
-	require.NoError(t, c.checkOwners(dir, []restriction{rule}))
+	m, err := c.loadModule(dir)
+	require.NoError(t, err)
+	require.NoError(t, c.checkOwners(m, []restriction{rule}))
 	require.Len(t, c.violations, 2)
 	require.Contains(t, c.violations[0], "direct must not use data.Table.Set; only owner may write")
 	require.Contains(t, c.violations[1], "embeds must not use data.Table.Set")
 
 	rule.methods = []string{"Renamed"}
-	require.ErrorContains(t, c.checkOwners(dir, []restriction{rule}), "data.Table.Renamed does not exist")
+	require.ErrorContains(t, c.checkOwners(m, []restriction{rule}), "data.Table.Renamed does not exist")
+}
+
+func TestExportedNamesHaveNoInternalTypes(t *testing.T) {
+	const source = `package p; import "` + modulePrefix + `internal/in"
+		const Size = in.Size
+		type Alias = in.T
+		type List[E any] []E
+		type Record struct { Field map[int][]*in.T; field in.T; Next *Record; embedded }
+		type embedded struct { field in.T }
+		func (embedded) Promoted() in.T { return 0 }
+		func (Record) Method(func(in.T)) {}
+		func (Record) method(in.T) {}
+		type Interface interface { Method() List[in.T] }
+		type unreachable struct { Field in.T }
+		func Sound(Record) error { return nil }`
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(dir, fstest.MapFS{
+		"go.mod":           {Data: []byte("module github.com/gpufs/gpufs\ngo 1.24\n")},
+		"internal/in/a.go": {Data: []byte("package in; type T int; const Size = 1; func F(T) {}")},
+		"p/a.go":           {Data: []byte(source)},
+	}))
+	c := newChecker()
+	m, err := c.loadModule(dir)
+	require.NoError(t, err)
+	require.NoError(t, c.checkExports(m))
+	var names []string
+	for _, violation := range c.violations {
+		name, _, _ := strings.Cut(violation, " exposes the internal type in.T")
+		names = append(names, name)
+	}
+	require.ElementsMatch(t, []string{"p.Alias", "p.Record.Field", "p.Record.embedded.Promoted", "p.Record.Method", "p.Interface.Method"}, names)
 }

@@ -3,12 +3,14 @@
 //
 //   - Imports run one way, and every package has a place in the layers (imports.go).
 //   - Only one package changes reference counts, and only one reads payloads (owners.go).
+//   - No exported name of a public package has an internal type (exports.go).
 //   - The header of an if or a switch holds no unrelated statement (statements.go).
 //
 // It is a single goroutine, with no locks.
 package main
 
 import (
+	"errors"
 	"fmt"
 	"go/ast"
 	"go/parser"
@@ -38,7 +40,7 @@ func main() {
 	c := newChecker()
 	err := c.checkFiles(os.DirFS("."))
 	if err == nil {
-		err = c.checkOwners(".", restrictions)
+		err = c.checkTypes(".")
 	}
 	for _, violation := range c.violations {
 		fmt.Println(violation)
@@ -49,6 +51,15 @@ func main() {
 	if err != nil || len(c.violations) > 0 {
 		os.Exit(1)
 	}
+}
+
+// checkTypes runs the checks that need the compiled module.
+func (c *checker) checkTypes(dir string) error {
+	m, err := c.loadModule(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(c.checkOwners(m, restrictions), c.checkExports(m))
 }
 
 // checkFiles runs the checks that need no types. They see every Go file, whatever its build tags.

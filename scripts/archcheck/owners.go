@@ -1,16 +1,10 @@
 package main
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"go/ast"
-	"go/importer"
 	"go/parser"
 	"go/types"
-	"io"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -40,54 +34,19 @@ var restrictions = []restriction{
 	{pkg: "blockstore", receiver: "Segments", methods: []string{"Read"}, owner: "internal/blocks", purpose: "read payloads"},
 }
 
-// listedPackage is the part of the output of `go list -json` that checkOwners uses.
-type listedPackage struct {
-	ImportPath, Dir string
-	GoFiles         []string
-	Export          string // the path of the compiled type information
-}
-
-// listPackages compiles the module in dir, and returns its packages and their dependencies.
-func listPackages(dir string) ([]listedPackage, error) {
-	command := exec.Command("go", "list", "-deps", "-export", "-json=ImportPath,Dir,GoFiles,Export", "./...")
-	command.Dir, command.Stderr = dir, os.Stderr
-	output, err := command.Output()
-	if err != nil {
-		return nil, fmt.Errorf("go list: %w", err)
-	}
-	var packages []listedPackage
-	for decoder := json.NewDecoder(bytes.NewReader(output)); decoder.More(); {
-		var pkg listedPackage
-		if err := decoder.Decode(&pkg); err != nil {
-			return nil, fmt.Errorf("reading the output of go list: %w", err)
-		}
-		packages = append(packages, pkg)
-	}
-	return packages, nil
-}
-
 // checkOwners reports each use of a restricted method outside its owner. It compares the methods that the type checker
 // resolves, so it also finds method values and calls through an embedded field. It cannot see a call through an interface.
-func (c *checker) checkOwners(dir string, rules []restriction) error {
-	packages, err := listPackages(dir)
+func (c *checker) checkOwners(m module, rules []restriction) error {
+	restricted, err := resolveMethods(m.imports, rules)
 	if err != nil {
 		return err
 	}
-	exports := map[string]string{}
-	for _, pkg := range packages {
-		exports[pkg.ImportPath] = pkg.Export
-	}
-	imports := importer.ForCompiler(c.positions, "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })
-	restricted, err := resolveMethods(imports, rules)
-	if err != nil {
-		return err
-	}
-	for _, pkg := range packages {
+	for _, pkg := range m.packages {
 		name, ours := strings.CutPrefix(pkg.ImportPath, modulePrefix)
 		if !ours {
 			continue
 		}
-		uses, err := c.usesIn(pkg, imports)
+		uses, err := c.usesIn(pkg, m.imports)
 		if err != nil {
 			return err
 		}
