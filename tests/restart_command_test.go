@@ -209,6 +209,8 @@ func TestPackageUpgradeRestartsItsMountsAndNeverFails(t *testing.T) {
 		exec 3> /mnt/x/file
 		install "$BINARY" /usr/bin/gpufs
 		sh "$CHECKOUT/packaging/postinst" configure 1.0 2>&1
+		# After a removal, dpkg names no earlier version.
+		sh "$CHECKOUT/packaging/postinst" configure "" 2>&1 | grep -F "restarted /mnt/x" > /dev/null
 		echo still open >&3; exec 3>&-
 		pkill gpufs; while pgrep -x gpufs -r R,S,D > /dev/null; do sleep 0.02; done
 		fails mountpoint -q /mnt/x
