@@ -95,12 +95,13 @@ func TestServiceReportsReadinessAndLogsToTheJournal(t *testing.T) {
 	require.NoError(t, unix.Stat(journal.Name(), &stream))
 	service := exec.Command(binary, "mount", "--foreground", m.store, m.point)
 	service.Stderr = journal
-	service.Env = append(os.Environ(), "NOTIFY_SOCKET="+dir+"/notify", fmt.Sprintf("JOURNAL_STREAM=%d:%d", stream.Dev, stream.Ino))
+	service.Env = append(os.Environ(), "NOTIFY_SOCKET="+dir+"/notify", "INVOCATION_ID=1f",
+		fmt.Sprintf("JOURNAL_STREAM=%d:%d", stream.Dev, stream.Ino))
 	require.NoError(t, service.Start())
 
 	require.Equal(t, "READY=1", heard())
 	m.write("file", []byte("flushed"))
-	require.Contains(t, m.stats().Log, "journalctl")
+	require.Contains(t, m.stats().Log, "journalctl _SYSTEMD_INVOCATION_ID=1f")
 	require.NoError(t, service.Process.Signal(syscall.SIGTERM))
 	require.Equal(t, "STOPPING=1", heard())
 	require.NoError(t, service.Wait())

@@ -67,7 +67,7 @@ func (l *logSink) chooseDestination(background bool, opened *store.Opened) (file
 	toJournal, _ := journal.StderrIsJournalStream() // If that cannot be determined, it is taken as false.
 	switch {
 	case toJournal:
-		l.out, l.name = priorityWriter(writeToJournal), fmt.Sprintf("the journal: journalctl _PID=%d", os.Getpid())
+		l.out, l.name = priorityWriter(writeToJournal), "the journal: journalctl "+journalMatch()
 		return nil
 	case !background:
 		l.out, l.name = os.Stderr, "standard error"
@@ -84,6 +84,15 @@ func (l *logSink) chooseDestination(background bool, opened *store.Opened) (file
 		sendCrashesToSyslog()
 	}
 	return fileErr
+}
+
+// journalMatch selects the mount's entries in the journal. A service's invocation also covers the supervisor and the earlier
+// daemons, whose last lines say why they crashed.
+func journalMatch() string {
+	if invocation := os.Getenv("INVOCATION_ID"); invocation != "" {
+		return "_SYSTEMD_INVOCATION_ID=" + invocation
+	}
+	return fmt.Sprint("_PID=", os.Getpid())
 }
 
 func (l *logSink) openFile() error {
