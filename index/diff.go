@@ -92,8 +92,8 @@ func (r Reader) LeapTo(checkpoint func(each func(part []byte) error) error) (par
 	return append(parts, part.take()), err
 }
 
-// MatchTree makes the file tree, the snapshots and their history equal to those of another index. No change to those
-// tables may be waiting for its commit. It fails if the other index has a feature that this one lacks, or anything that
+// MatchTree makes the file tree, the snapshots, their history and the copied settings equal to those of another index. No
+// change to those tables may be waiting for its commit. It fails if the other index has a feature that this one lacks, or anything that
 // this binary does not know, since the copy would then be incomplete.
 func (b *Batch) MatchTree(other Reader) error { return b.matchTree(other, b.add) }
 
@@ -107,7 +107,7 @@ func (b *Batch) matchTree(other Reader, each func(change) error) error {
 	if err := own.checkCanHold(other); err != nil {
 		return err
 	}
-	for _, table := range append(versionedTables[:], tableHistory, tableSnapshots) {
+	for _, table := range append(versionedTables[:], tableHistory, copiedSettings, tableSnapshots) {
 		err := diff(own.tableCursor(table), other.tableCursor(table), bytes.Equal, func(_, update change) error {
 			if err := findUnknown(update); err != nil {
 				return err

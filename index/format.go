@@ -148,6 +148,8 @@ func decodeAny(c change) (err error) {
 		err = decodeValue(c.value).finish(c.key)
 	case tableSnapshots:
 		_, err = decodeSnapshot(c, 0)
+	case tableSettings:
+		_, err = decodeSetting(c)
 	case tableSegments:
 		_, err = decodeSegment(c)
 	case tableTotals:
@@ -160,7 +162,7 @@ func decodeAny(c change) (err error) {
 	return err
 }
 
-var unversionedTables = [...]key{tableBlocks, tableStaged, tableLinks, tableReviews, tableSnapshots, tableSegments}
+var unversionedTables = [...]key{tableBlocks, tableStaged, tableLinks, tableReviews, tableSettings, tableSnapshots, tableSegments}
 
 // checkTable returns a features.ErrUnknown unless the key belongs to a table that this binary knows.
 func checkTable(k key) error {

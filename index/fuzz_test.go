@@ -24,7 +24,8 @@ func sampleBatch() *Batch {
 	b.SetOrphan(1, true)
 	b.SetSegment(1, Segment{10, 1, 2})
 	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false, 9, 10, 11})
-	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5})
+	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5, Daily})
+	b.SetSetting(CopiedSetting("name"), "text")
 	b.set(historyKey(mapKey(1, 1), 2), (&MapPage{7}).encode(1))
 	table := b.BlockTable()
 	for id, block := range map[BlockID]Block{
@@ -84,7 +85,8 @@ func FuzzParts(f *testing.F) {
 		_, _, xattrErr := x.Xattr(1, "user.a")
 		_, snapshotsErr := x.Snapshots()
 		_, touchedErr := TouchedBy([][]byte{part})
-		errs = append(errs, touchedErr, x.checkReadable(), x.CheckFormat(func() error { return nil }))
+		_, settingsErr := x.CheckSettings()
+		errs = append(errs, settingsErr, touchedErr, x.checkReadable(), x.CheckFormat(func() error { return nil }))
 		blocksOf := func(r Record) error {
 			_, err := r.Blocks()
 			return err

@@ -1,6 +1,38 @@
 package index
 
-import "time"
+import (
+	"fmt"
+	"time"
+)
+
+// SnapshotKind says who made a snapshot, and so who may delete it unasked.
+type SnapshotKind uint8
+
+// Stores hold these numbers. Only a store with the feature `retention` may have a kind other than Manual.
+const (
+	// Manual is for the snapshots that a user has asked for, including those that can undo a restore.
+	Manual SnapshotKind = iota
+	// Hourly, Daily and Weekly are for those of the schedule.
+	Hourly
+	Daily
+	Weekly
+	// KeptCopy is for an earlier copy that the target of a backup keeps.
+	KeptCopy
+)
+
+var snapshotKindNames = [...]string{Manual: "manual", Hourly: "hourly", Daily: "daily", Weekly: "weekly", KeptCopy: "copy"}
+
+func (k SnapshotKind) String() string {
+	if int(k) < len(snapshotKindNames) {
+		return snapshotKindNames[k]
+	}
+	return fmt.Sprint("kind ", uint8(k))
+}
+
+// IsScheduled reports whether the schedule makes snapshots of this kind.
+func (k SnapshotKind) IsScheduled() bool { return k >= Hourly && k <= Weekly }
+
+const tagSnapshotKind = 1
 
 // Snapshot is the file tree as one commit left it.
 type Snapshot struct {
@@ -13,6 +45,8 @@ type Snapshot struct {
 	// These were the volume's totals at that commit.
 	LastIno           Ino
 	Inodes, DataBytes int64
+
+	Kind SnapshotKind
 }
 
 func decodeSnapshot(c change, commit uint64) (Snapshot, error) {
@@ -21,6 +55,16 @@ func decodeSnapshot(c change, commit uint64) (Snapshot, error) {
 		Commit: commit, Name: d.text(), Time: time.Unix(0, d.int()), Number: d.uint32(),
 		LastIno: Ino(d.uint()), Inodes: d.size(), DataBytes: d.size(),
 	}
+	d.tagged(func(tag uint64, field *decoder) bool {
+		if tag != tagSnapshotKind {
+			return false
+		}
+		s.Kind = SnapshotKind(field.upTo(255))
+		if int(s.Kind) >= len(snapshotKindNames) {
+			field.noteUnknown(fmt.Sprint("a snapshot of ", s.Kind))
+		}
+		return true
+	})
 	return s, d.finish(c.key)
 }
 
@@ -36,8 +80,12 @@ func (r Reader) Snapshots() (all []Snapshot, err error) {
 
 // SetSnapshot stores a snapshot's record.
 func (b *Batch) SetSnapshot(s Snapshot) {
-	b.set(tableSnapshots.with(s.Commit), newValue(0).text(s.Name).int(s.Time.UnixNano()).uint(uint64(s.Number)).
-		uint(uint64(s.LastIno)).size(s.Inodes).size(s.DataBytes))
+	value := newValue(0).text(s.Name).int(s.Time.UnixNano()).uint(uint64(s.Number)).
+		uint(uint64(s.LastIno)).size(s.Inodes).size(s.DataBytes)
+	if s.Kind != Manual {
+		value = value.tagged(tagSnapshotKind, encoder{}.uint(uint64(s.Kind)))
+	}
+	b.set(tableSnapshots.with(s.Commit), value)
 }
 
 // DeleteSnapshot removes a snapshot's own record. The caller removes the history that only this snapshot needed.

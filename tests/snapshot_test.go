@@ -141,7 +141,7 @@ func TestRefusedCommandsChangeNothing(t *testing.T) {
 		"snapshot create . s": {1, "already"}, "snapshot create . a/b": {2, "cannot name"}, "snapshot create . ..": {2, "cannot name"},
 		"snapshot create . \x1b[0m": {2, "cannot name"}, "snapshot create . " + strings.Repeat("n", 256): {2, "cannot name"},
 		"snapshot delete . t": {1, "no snapshot"}, "snapshot restore . t": {1, "no snapshot"}, "snapshot delete .": {2, "arg"},
-		"snapshot": {2, "create, list"}, "snapshot make .": {2, "make"}, "snapshot list " + outside: {1, "not in a gpufs mount"},
+		"snapshot": {2, "create, delete"}, "snapshot make .": {2, "make"}, "snapshot list " + outside: {1, "not in a gpufs mount"},
 		"clone d b": {1, "exists"}, "clone b d/": {1, "exists"}, "clone b dangling": {1, "exists"}, "clone d d/e/f": {1, "into itself"},
 		"clone . x": {1, "into itself"}, "clone missing x": {1, "check the path"}, "clone b missing/x": {1, "check the path"},
 		"clone b .snapshots/s/x": {1, "in a snapshot"}, "clone b " + other.path("x"): {1, "different mounts"},

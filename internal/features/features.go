@@ -64,12 +64,16 @@ var Deltas = Feature{Bit: 2, Class: Incompatible, Name: "deltas"}
 // IntentLog lets the newest writes be durable in a file of their own, which a reader must replay after a crash.
 var IntentLog = Feature{Bit: 3, Class: Incompatible, Name: "intent-log"}
 
+// Retention lets a store have settings, and lets a snapshot say who made it. The snapshot schedule and kept copies need both.
+var Retention = Feature{Bit: 6, Class: ReadCompatible, Name: "retention"}
+
 // known has the features of this binary, and what each gives a user.
 var known = map[Feature]string{
 	FileFlags: "immutable and append-only files (chattr +i and +a)",
 	Floats:    "a smaller and faster codec for model weights and other floating-point numbers",
 	Deltas:    "files stored as differences from similar files (gpufs delta)",
 	IntentLog: "a faster fsync after small writes, in a folder",
+	Retention: "scheduled snapshots (gpufs snapshot schedule) and backups that keep earlier copies (gpufs copy --keep)",
 }
 
 // Known reports whether this binary implements the feature.

@@ -18,6 +18,11 @@ const SnapshotNumberBits = 20
 // The snapshot leaves out orphans, the files that are in use but have no name. Nobody could reach them in it, and they
 // would take space.
 func (e *Edit) AddSnapshot(name string) (*Snapshot, error) {
+	return e.AddSnapshotOfKind(name, index.Manual, time.Now())
+}
+
+// AddSnapshotOfKind is like AddSnapshot. A kind other than Manual needs the feature `retention`.
+func (e *Edit) AddSnapshotOfKind(name string, kind index.SnapshotKind, now time.Time) (*Snapshot, error) {
 	var orphans []index.Ino
 	var orphanBytes int64
 	err := e.reader.Orphans(func(ino index.Ino) error {
@@ -38,25 +43,25 @@ func (e *Edit) AddSnapshot(name string) (*Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}
-	return e.addSnapshot(name, e.state.Inodes-int64(len(orphans)), e.state.DataBytes-orphanBytes), nil
+	return e.addSnapshot(index.Snapshot{
+		Name: name, Kind: kind, Time: now, Inodes: e.state.Inodes - int64(len(orphans)), DataBytes: e.state.DataBytes - orphanBytes,
+	}), nil
 }
 
 // AddSnapshotWithOrphans is like AddSnapshot, but keeps every record, as the snapshots of the first release do.
 func (e *Edit) AddSnapshotWithOrphans(name string) *Snapshot {
-	return e.addSnapshot(name, e.state.Inodes, e.state.DataBytes)
+	return e.addSnapshot(index.Snapshot{Name: name, Time: time.Now(), Inodes: e.state.Inodes, DataBytes: e.state.DataBytes})
 }
 
-func (e *Edit) addSnapshot(name string, inodes, dataBytes int64) *Snapshot {
+// addSnapshot fills in the record's commit, number and last inode.
+func (e *Edit) addSnapshot(record index.Snapshot) *Snapshot {
 	s := e.state
 	// A number is reused only after a million others, long after the kernel has forgotten the inodes that carried it.
 	const maxNumber = 1<<SnapshotNumberBits - 1
 	for taken := true; taken; taken = s.Snapshots.Numbered(s.LastSnapshot) != nil {
 		s.LastSnapshot = s.LastSnapshot%maxNumber + 1
 	}
-	record := index.Snapshot{
-		Commit: e.generation, Name: name, Time: time.Now(), Number: s.LastSnapshot,
-		LastIno: s.LastIno, Inodes: inodes, DataBytes: dataBytes,
-	}
+	record.Commit, record.Number, record.LastIno = e.generation, s.LastSnapshot, s.LastIno
 	e.batch.SetSnapshot(record)
 	e.markDiverged()
 	s.Snapshots = s.Snapshots.with(record)
