@@ -13,6 +13,7 @@ func (e Errno) Error() string { return syscall.Errno(e).Error() }
 
 // The refusals that a volume gives.
 const (
+	CrossDevice  = Errno(syscall.EXDEV)
 	Exists       = Errno(syscall.EEXIST)
 	Invalid      = Errno(syscall.EINVAL)
 	IsDirectory  = Errno(syscall.EISDIR)
@@ -25,6 +26,7 @@ const (
 	NotEmpty     = Errno(syscall.ENOTEMPTY)
 	NotPermitted = Errno(syscall.EPERM)
 	NotSupported = Errno(syscall.EOPNOTSUPP)
+	OverQuota    = Errno(syscall.EDQUOT)
 	Range        = Errno(syscall.ERANGE)
 	ReadOnly     = Errno(syscall.EROFS)
 	Stale        = Errno(syscall.ESTALE)

@@ -64,6 +64,9 @@ var Deltas = Feature{Bit: 2, Class: Incompatible, Name: "deltas"}
 // IntentLog lets the newest writes be durable in a file of their own, which a reader must replay after a crash.
 var IntentLog = Feature{Bit: 3, Class: Incompatible, Name: "intent-log"}
 
+// Quotas keeps the usage of each user, group and directory quota, and their limits. A writer must keep those up to date.
+var Quotas = Feature{Bit: 4, Class: ReadCompatible, Name: "quotas"}
+
 // Retention lets a store have settings, and lets a snapshot say who made it. The snapshot schedule and kept copies need both.
 var Retention = Feature{Bit: 6, Class: ReadCompatible, Name: "retention"}
 
