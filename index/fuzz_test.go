@@ -24,7 +24,7 @@ func sampleBatch() *Batch {
 	b.SetOrphan(1, true)
 	b.SetSegment(1, Segment{10, 1, 2})
 	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false, 9, 10, 11})
-	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5, Daily})
+	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5, Scheduled})
 	b.SetSetting(CopiedSetting("name"), "text")
 	b.set(historyKey(mapKey(1, 1), 2), (&MapPage{7}).encode(1))
 	table := b.BlockTable()

@@ -12,15 +12,13 @@ type SnapshotKind uint8
 const (
 	// Manual is for the snapshots that a user has asked for, including those that can undo a restore.
 	Manual SnapshotKind = iota
-	// Hourly, Daily and Weekly are for those of the schedule.
-	Hourly
-	Daily
-	Weekly
+	// Scheduled is for those of the snapshot schedule.
+	Scheduled
 	// KeptCopy is for an earlier copy that the target of a backup keeps.
 	KeptCopy
 )
 
-var snapshotKindNames = [...]string{Manual: "manual", Hourly: "hourly", Daily: "daily", Weekly: "weekly", KeptCopy: "copy"}
+var snapshotKindNames = [...]string{Manual: "manual", Scheduled: "scheduled", KeptCopy: "copy"}
 
 func (k SnapshotKind) String() string {
 	if int(k) < len(snapshotKindNames) {
@@ -28,9 +26,6 @@ func (k SnapshotKind) String() string {
 	}
 	return fmt.Sprint("kind ", uint8(k))
 }
-
-// IsScheduled reports whether the schedule makes snapshots of this kind.
-func (k SnapshotKind) IsScheduled() bool { return k >= Hourly && k <= Weekly }
 
 const tagSnapshotKind = 1
 
