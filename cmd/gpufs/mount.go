@@ -27,6 +27,7 @@ const optionsHelp = `Mount options, with their defaults in parentheses:
     metrics=[HOST:]PORT     serve Prometheus metrics; HOST defaults to loopback (off)
     create=yes|no           make a new store if STORE is missing or empty (yes)
     atime=on|off            record access times, as relatime does (off)
+    self_service=on|off     let users read .snapshots, and recompress, dedup and delta their files (off)
     snapshot=NAME           mount that snapshot, read-only
     ro, allow_other, nosuid, nodev, noexec, sync, dirsync, and the other usual options of mount(8)
 

@@ -19,6 +19,9 @@ const Version = 1
 // MaxLineBytes is the max length of a line that a client sends, including its newline.
 const MaxLineBytes = 16 << 20
 
+// MaxUserBytes is the most that a client who is no administrator may send on one connection.
+const MaxUserBytes = 1 << 20
+
 // Request is the first line that a client sends. A connection carries one request.
 type Request struct {
 	Version int    `json:"version"`

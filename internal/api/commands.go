@@ -11,12 +11,28 @@ type Command[Args, Result any] struct {
 	ChangesVolume bool
 	// Repeatable is set if the command is brief and may run twice, so that a client sends it again if its daemon goes.
 	Repeatable bool
+	// Users says who may run the command.
+	Users Users
 }
+
+// Users is a class of clients.
+type Users int
+
+const (
+	// Administrators are root and the daemon's user.
+	Administrators Users = iota
+	// WithSelfService adds all users of a mount that has the option self_service.
+	WithSelfService
+	// AnyUser is everybody who can use the mount.
+	AnyUser
+)
 
 // The commands.
 var (
 	// Describe does nothing, so its reply has the daemon's Status at once, even while the store is stalled.
 	Describe = Command[None, None]{Name: "describe", AllowsSubtree: true, Repeatable: true}
+	// Greet is Describe for any user. A client that is no administrator gets only a part of the Status.
+	Greet = Command[None, None]{Name: "greet", AllowsSubtree: true, Repeatable: true, Users: AnyUser}
 	// Measure scans the index, which can take long.
 	Measure = Command[None, Contents]{Name: "measure", AllowsSubtree: true, Repeatable: true}
 	// Sync makes all changes durable. It also makes the daemon apply the flags of a remount.

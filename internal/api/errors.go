@@ -16,7 +16,7 @@ const (
 	// CodeBadRequest means that a line is malformed or too long, lacks a required key, or has an unknown key or a value of
 	// the wrong type.
 	CodeBadRequest Code = "bad-request"
-	// CodeWrongUser means that the client is neither root nor the daemon's user.
+	// CodeWrongUser means that the client is neither root nor the daemon's user, and that other users may not run the command.
 	CodeWrongUser Code = "wrong-user"
 	// CodeTicketNeeded means that the client has not proved that it can see the mount.
 	CodeTicketNeeded Code = "ticket-needed"
@@ -29,7 +29,7 @@ const (
 	// CodeNeedsMount means that only a new mount can do what a restart was asked to.
 	CodeNeedsMount Code = "needs-mount"
 	CodeReadOnly   Code = "read-only"
-	// CodeBusy means that a restore or a restart found the mount, or the daemon, in use.
+	// CodeBusy means that a restore or a restart found the mount, or the daemon, in use, or that a user has too many commands.
 	CodeBusy    Code = "busy"
 	CodeNoSpace Code = "no-space"
 	// CodeDataLost means that the daemon has closed its store, and that some file lacks accepted writes.

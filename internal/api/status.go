@@ -30,6 +30,8 @@ type Status struct {
 	ReadOnly bool   `json:"read_only"`
 	Codec    string `json:"codec"`
 	Level    int    `json:"level"`
+	// SelfService is set if the mount has that option.
+	SelfService bool `json:"self_service,omitempty"`
 	// Restarts are counted since the mount was made.
 	Restarts Restarts `json:"restarts,omitempty"`
 	// SupervisorPID is zero if the daemon has no supervisor, or has lost it.

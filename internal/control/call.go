@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
@@ -14,6 +15,7 @@ import (
 // Call is a handler's connection to its client. It is safe for concurrent use, also after the handler has returned, because
 // cancelled work may report progress once more before it stops.
 type Call struct {
+	Caller Caller
 	// ClientPID is zero if the client is in a pid namespace that the daemon cannot see.
 	ClientPID int
 	// SharesView is set if the client has the daemon's mount namespace and root directory.
@@ -21,6 +23,9 @@ type Call struct {
 
 	conn    *net.UnixConn
 	updates chan api.Update // holds the newest update that the handler has not taken
+
+	// reporting is set while a goroutine sends a progress reply to a user.
+	reporting atomic.Bool
 
 	// mu guards the fields below, and is held while a reply is written.
 	mu           sync.Mutex
@@ -32,7 +37,23 @@ var errCallEnded = errors.New("the client is no longer listening")
 
 // Progress tells the client how much of the work is done. It drops a report that comes soon after the one before. It
 // returns an error if the client has gone.
+//
+// It never waits for a client who is no administrator, since the job may hold a lock that other users' jobs need.
 func (c *Call) Progress(done, total int64) error {
+	if c.Caller.Admin {
+		return c.sendProgress(done, total)
+	}
+	if c.reporting.CompareAndSwap(false, true) {
+		go func() {
+			// If the client has gone, the command's context ends.
+			_ = c.sendProgress(done, total)
+			time.AfterFunc(progressInterval, func() { c.reporting.Store(false) })
+		}()
+	}
+	return nil
+}
+
+func (c *Call) sendProgress(done, total int64) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if time.Since(c.lastProgress) < progressInterval {
@@ -77,7 +98,11 @@ func (c *Call) sendLocked(reply api.Reply) error {
 	if c.ended {
 		return errCallEnded
 	}
-	err := c.conn.SetWriteDeadline(time.Now().Add(answerTimeout))
+	timeout := answerTimeout
+	if !c.Caller.Admin {
+		timeout = userWriteTimeout
+	}
+	err := c.conn.SetWriteDeadline(time.Now().Add(timeout))
 	if err == nil {
 		err = json.NewEncoder(c.conn).Encode(reply)
 	}

@@ -4,6 +4,7 @@
 // Each daemon listens on an abstract Unix socket. The socket's name says which mount and store the daemon serves, and ends
 // in a random word so that no other process can take the name first. Any process can see such a name or imitate one. So
 // both ends check the other's user id, and the daemon also checks that the client can see the mount (access.go).
+// Users other than root and the daemon's own get only a few commands (users.go).
 //
 // A connection carries one command. The command's context ends when the client disconnects, which is how a client cancels
 // it. A client never waits without limit for a daemon that is stopped (conn.go).

@@ -28,10 +28,14 @@ func (e *DeadError) Error() string {
 type Daemon struct {
 	// Status is as of the time when the daemon was found.
 	Status api.Status
+	// Limited is set if this user is no administrator of the mount. Most commands are then refused, and most of Status is zero.
+	Limited bool
 
 	socket string
 	owner  int // a user whose process may be trusted as this daemon, besides root and this user
 	ticket string
+	// path is a file in the mount, from which a user who may not read the mountpoint can get a ticket. It may be empty.
+	path string
 }
 
 // ForMount finds the daemon of a mount. If the daemon has died, the error is a *DeadError.
@@ -51,6 +55,15 @@ func ForMount(m mounttable.Mount) (*Daemon, error) {
 	return nil, fmt.Errorf("%w for %s; run this in the container or network namespace that mounted it", err, m.Point)
 }
 
+// ForMountAsAnyUser is ForMount for a command that other users may run too. path is the file in the mount that the user has named.
+func ForMountAsAnyUser(m mounttable.Mount, path string) (*Daemon, error) {
+	daemon, err := ForMount(m)
+	if api.CodeOf(err) != api.CodeWrongUser {
+		return daemon, err
+	}
+	return findLike(mountKey(m.Device), Daemon{Limited: true, owner: m.Owner, path: path})
+}
+
 // ForMountpoint finds a daemon that once mounted on a path. It may no longer be mounted there, and still serve a container.
 func ForMountpoint(path string) (*Daemon, error) { return find(mountpointKey(path), os.Geteuid()) }
 
@@ -63,9 +76,11 @@ func ForStore(location store.Location) (*Daemon, error) {
 	return find(key, owner)
 }
 
-// find prefers a daemon that is serving. The kernel reuses a mount's device number at once, so a daemon that is finishing
-// can have the same key as a new one.
-func find(key string, owner int) (*Daemon, error) {
+func find(key string, owner int) (*Daemon, error) { return findLike(key, Daemon{owner: owner}) }
+
+// findLike completes a Daemon that lacks its socket. It prefers a daemon that is serving. The kernel reuses a mount's device
+// number at once, so a daemon that is finishing can have the same key as a new one.
+func findLike(key string, template Daemon) (*Daemon, error) {
 	sockets, err := socketsWith(key)
 	if err != nil {
 		return nil, err
@@ -74,7 +89,8 @@ func find(key string, owner int) (*Daemon, error) {
 	var ticketRefusal error
 	failure := ErrNoDaemon
 	for _, socket := range sockets {
-		daemon := &Daemon{socket: socket, owner: owner}
+		daemon := new(template)
+		daemon.socket = socket
 		err := daemon.introduce()
 		refusal, refused := errors.AsType[*api.Error](err)
 		switch {
@@ -112,6 +128,9 @@ func (d *Daemon) introduce() (err error) {
 	}
 	mounts, _ := mounttable.All() // Without a mount table there is no ticket, and the daemon refuses again.
 	mounts = slices.DeleteFunc(mounts, func(m mounttable.Mount) bool { return !strings.Contains(d.socket, mountKey(m.Device)) })
+	if d.path != "" {
+		mounts = append(mounts, mounttable.Mount{Point: d.path, Subtree: true})
+	}
 	d.ticket = fetchTicket(d.socket, mounts)
 	d.Status, err = d.Describe()
 	return err
@@ -121,7 +140,11 @@ func (d *Daemon) introduce() (err error) {
 func (d *Daemon) Describe() (api.Status, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	pending, err := Start(ctx, d, api.Describe, api.None{})
+	command := api.Describe
+	if d.Limited {
+		command = api.Greet
+	}
+	pending, err := Start(ctx, d, command, api.None{})
 	if err != nil {
 		return api.Status{}, err
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"iter"
 	"maps"
 	"net"
@@ -23,13 +24,17 @@ import (
 // progressInterval is the min time between two progress replies.
 const progressInterval = 50 * time.Millisecond
 
-// Server is the daemon's end of the protocol. It serves root and the daemon's user, if they can see the mount, for as long
+// Server is the daemon's end of the protocol. It serves the clients that can see the mount, for as long
 // as the process lives. Set its fields and register its handlers before the first Listen.
 type Server struct {
 	// Describe returns the status that is sent with the last reply of each command. It must not wait for the store.
 	Describe func() (api.Status, error)
 	// State returns the daemon's state, which is told even to a client that is refused.
 	State func() api.State
+	// AllowOther and SelfService are the mount options that admit users who are not administrators (users.go).
+	AllowOther, SelfService bool
+	// OnHiddenError is told of an error that such a user was not shown.
+	OnHiddenError func(Caller, error)
 
 	handlers map[string]handler
 	// listener accepts from a duplicate of socket. It is nil while the Server is suspended.
@@ -37,11 +42,13 @@ type Server struct {
 	socket   *os.File
 	// running is held shared by each command until its last reply is sent, and exclusively by Drain.
 	running sync.RWMutex
+	users   userConnections
 }
 
 // handler is a registered command with its types erased.
 type handler struct {
 	allowsSubtree bool
+	users         api.Users
 	// bind decodes the arguments of a request.
 	bind func(api.Request) (boundHandler, error)
 }
@@ -54,7 +61,7 @@ func Handle[Args, Result any](s *Server, command api.Command[Args, Result], run 
 	if s.handlers == nil {
 		s.handlers = map[string]handler{}
 	}
-	s.handlers[command.Name] = handler{command.AllowsSubtree, func(request api.Request) (boundHandler, error) {
+	s.handlers[command.Name] = handler{command.AllowsSubtree, command.Users, func(request api.Request) (boundHandler, error) {
 		args, err := decodeArgs[Args](request)
 		return func(ctx context.Context, call *Call) (json.RawMessage, error) {
 			result, err := run(ctx, call, args)
@@ -143,7 +150,15 @@ func (s *Server) accept(listener *net.UnixListener, socket string) {
 // serve answers the one request of a connection.
 func (s *Server) serve(conn *net.UnixConn, socket string) error {
 	call := &Call{conn: conn, updates: make(chan api.Update, 1)}
-	in := bufio.NewReader(conn)
+	if err := s.identify(call); err != nil {
+		return call.send(api.Reply{Type: api.Failed, Error: toAPIError(err)})
+	}
+	var source io.Reader = conn
+	if !call.Caller.Admin {
+		defer s.users.remove(call.Caller.UID)
+		source = io.LimitReader(conn, api.MaxUserBytes)
+	}
+	in := bufio.NewReader(source)
 	run, err := s.admit(call, in, socket)
 	if errors.Is(err, errLegacyClient) {
 		return refuseLegacyClient(conn)
@@ -152,9 +167,6 @@ func (s *Server) serve(conn *net.UnixConn, socket string) error {
 		return call.send(api.Reply{Type: api.Failed, Error: toAPIError(err)})
 	}
 
-	if peer, err := peerOf(conn); err == nil {
-		call.ClientPID = int(peer.Pid)
-	}
 	s.running.RLock()
 	defer s.running.RUnlock()
 	if err := call.send(api.Reply{Type: api.Accepted}); err != nil {
@@ -170,22 +182,41 @@ func (s *Server) serve(conn *net.UnixConn, socket string) error {
 		err = context.Cause(ctx)
 	}
 	status, statusErr := s.Describe()
-	if err := errors.Join(err, statusErr); err != nil {
+	err = errors.Join(err, statusErr)
+	if !call.Caller.Admin {
+		status = statusForUser(status)
+		if err != nil && ctx.Err() == nil {
+			err = s.errorForUser(call.Caller, err)
+		} else if err != nil {
+			err = context.Cause(ctx)
+		}
+	}
+	if err != nil {
 		return call.send(api.Reply{Type: api.Failed, Error: toAPIError(err), Status: &status})
 	}
 	return call.send(api.Reply{Type: api.Succeeded, Result: result, Status: &status})
 }
 
+// identify finds out who the client is. If it accepts one who is no administrator, it adds the connection to s.users.
+func (s *Server) identify(call *Call) error {
+	peer, err := peerOf(call.conn)
+	if err == nil {
+		call.Caller, err = callerOf(call.conn, peer)
+	}
+	if err != nil || !call.Caller.Admin && !s.AllowOther {
+		return errWrongUser
+	}
+	// This check comes before the first read, so that a client cannot delay it until its pid belongs to another process.
+	call.ClientPID, call.SharesView = int(peer.Pid), peerSharesView(call.conn, peer)
+	if call.Caller.Admin {
+		return nil
+	}
+	return s.users.add(call.Caller.UID)
+}
+
 // admit reads the request, checks that the client may make it, and returns its handler.
 func (s *Server) admit(call *Call, in *bufio.Reader, socket string) (boundHandler, error) {
 	conn := call.conn
-	peer, err := peerOf(conn)
-	if err != nil || !isRootOrSelf(peer) {
-		return nil, errWrongUser
-	}
-	// This check comes before the read, so that a client cannot delay it until its pid belongs to another process.
-	call.SharesView = peerSharesView(conn, peer)
-
 	if err := conn.SetReadDeadline(time.Now().Add(answerTimeout)); err != nil {
 		return nil, err
 	}
@@ -205,6 +236,9 @@ func (s *Server) admit(call *Call, in *bufio.Reader, socket string) (boundHandle
 	granted := fullAccess
 	if !call.SharesView {
 		granted = accessByTicket(request.Ticket, socket)
+	}
+	if !call.Caller.Admin {
+		return s.routeUser(request, granted)
 	}
 	return s.route(request, granted)
 }

@@ -20,8 +20,13 @@ import (
 func (d *daemon) registerCommands() {
 	d.control.Describe = d.status
 	d.control.State = func() api.State { return d.lifecycle.current().forClients() }
+	d.control.AllowOther, d.control.SelfService = d.config.Options.AllowOther, d.config.Options.SelfService
+	d.control.OnHiddenError = func(caller control.Caller, err error) {
+		d.log.Warn("a user's command failed", "uid", caller.UID, "error", err)
+	}
 
 	control.Handle(&d.control, api.Describe, d.describe)
+	control.Handle(&d.control, api.Greet, d.describe)
 	control.Handle(&d.control, api.AwaitExit, d.awaitExit)
 	control.Handle(&d.control, api.RestoreSnapshot, d.requestRestore)
 	control.Handle(&d.control, api.Restart, d.requestRestart)
@@ -78,6 +83,8 @@ func handleOnVolume[Args, Result any](d *daemon, command api.Command[Args, Resul
 			err = d.notServing(handingOver)
 		case errors.Is(err, context.Canceled) && daemonCtx.Err() != nil:
 			err = api.Errorf(api.CodeNotServing, "the command was cut short by a restart of %s; run it again", d.config.Mountpoint)
+		case errors.Is(err, volume.Errno(syscall.ENOSPC)) && !call.Caller.Admin:
+			err = api.Errorf(api.CodeNoSpace, "%s is full; delete files, or ask the administrator for room", d.config.Mountpoint)
 		case errors.Is(err, volume.Errno(syscall.ENOSPC)):
 			err = withCode(api.CodeNoSpace, err)
 		}

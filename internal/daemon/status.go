@@ -19,6 +19,7 @@ func (d *daemon) status() (api.Status, error) {
 		PID: os.Getpid(), Mountpoint: api.Text(d.config.Mountpoint), Store: api.Text(d.config.Store),
 		Log: api.Text(d.logSink.destination()), Options: api.Texts(d.config.OptionLists),
 		ReadOnly: options.ReadOnly(), Codec: options.Setting.Codec.String(), Level: options.Setting.Level,
+		SelfService: options.SelfService,
 	}
 	d.describeSupervision(&status)
 	if d.metricsListener != nil {

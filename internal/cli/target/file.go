@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/fileflags"
 	"github.com/gpufs/gpufs/internal/cli/notice"
 	"github.com/gpufs/gpufs/internal/control"
@@ -54,8 +55,27 @@ func locate(path string) (file File, err error) {
 }
 
 // Target connects to the daemon of the file's mount, which only root and the mount's owner may do.
-func (f File) Target() (Target, error) {
-	daemon, err := control.ForMount(f.Mount)
+func (f File) Target() (Target, error) { return f.targetWith(control.ForMount(f.Mount)) }
+
+// TargetForAnyUser is Target for a command that other users may run too. For them, Daemon.Limited is set and Store is empty.
+func (f File) TargetForAnyUser() (Target, error) {
+	return f.targetWith(control.ForMountAsAnyUser(f.Mount, f.Path))
+}
+
+// FindForAnyUser is Find for a command that other users may run too, if they name a path in the mount.
+func FindForAnyUser(name string) (Target, error) {
+	t, err := Find(name)
+	if api.CodeOf(err) != api.CodeWrongUser {
+		return t, err
+	}
+	file, err := Locate(name)
+	if err != nil {
+		return Target{}, err
+	}
+	return file.TargetForAnyUser()
+}
+
+func (f File) targetWith(daemon *control.Daemon, err error) (Target, error) {
 	if err != nil {
 		return Target{}, err
 	}

@@ -48,6 +48,8 @@ type Options struct {
 	Metrics                   string
 	Snapshot                  string
 	Create, Atime, AllowOther bool
+	// SelfService lets other users into .snapshots, and lets them run some jobs on their own files.
+	SelfService bool
 	// Flags are those of mount(2).
 	Flags  uintptr
 	Bucket BucketOptions
@@ -73,6 +75,9 @@ func Defaults() Options {
 // ReadOnly reports whether the store is to be opened read-only.
 func (o *Options) ReadOnly() bool { return o.Flags&syscall.MS_RDONLY != 0 }
 
+// selfService is the one option whose value may be left out. It then means on.
+const selfService = "self_service"
+
 // valueOptions has a parser for each option that takes a value.
 var valueOptions = map[string]func(o *Options, value string) error{
 	"engine": func(o *Options, value string) error {
@@ -84,6 +89,8 @@ var valueOptions = map[string]func(o *Options, value string) error{
 	"create": func(o *Options, value string) error { return parseSwitch(&o.Create, value, "yes", "no") },
 	"atime":  func(o *Options, value string) error { return parseSwitch(&o.Atime, value, "on", "off") },
 	"device": func(o *Options, value string) error { return parseNumber(&o.Device, value) },
+
+	selfService: func(o *Options, value string) error { return parseSwitch(&o.SelfService, value, "on", "off") },
 
 	"codec":          func(o *Options, value string) error { return ApplySetting(&o.Setting, "codec", value) },
 	"level":          func(o *Options, value string) error { return ApplySetting(&o.Setting, "level", value) },
@@ -197,6 +204,9 @@ func Parse(lists []string) (Options, error) {
 		// This overrides rw, which mount(8) passes by default.
 		o.Flags |= syscall.MS_RDONLY
 	}
+	if o.SelfService && !o.AllowOther {
+		return o, usage.Errorf("option self_service: other users cannot use this mount at all; mount with allow_other too")
+	}
 	return o, nil
 }
 
@@ -209,6 +219,9 @@ func (o *Options) apply(option string) error {
 	option = strings.TrimSpace(option)
 	key, value, hasValue := strings.Cut(option, "=")
 	key = strings.ReplaceAll(strings.ToLower(strings.TrimSpace(key)), "-", "_")
+	if key == selfService && !hasValue {
+		value = "on"
+	}
 	// The word atime is ignored, but atime=on is not.
 	if parse := valueOptions[key]; parse != nil && (hasValue || !slices.Contains(ignoredOptions, key)) {
 		value = unquote(strings.TrimSpace(value))
