@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/kept"
 )
@@ -109,7 +111,7 @@ type Log struct {
 	crashed bool
 	loss    error
 
-	unmapping sync.Mutex // guards mapping against Spoil
+	unmapping sync.Mutex // guards mapping against Spoil and faultInAhead
 }
 
 // Open maps the log, and changes nothing in it. Inspect and Resume must follow.
@@ -244,7 +246,27 @@ type Region struct {
 	tail tail
 	// hasGap says that the region ends in a Gap.
 	hasGap bool
-	_      [64]byte
+	// faultedIn is how many bytes faultInAhead has asked for.
+	faultedIn int
+	_         [64]byte
+}
+
+// faultInAhead has the pages of the next records mapped in the background. A page fault in shared memory takes longer than the
+// records that fill the page. The caller holds r.mu.
+func (r *Region) faultInAhead() {
+	const step = 256 << 10
+	if int(r.tail.length)+step/2 < r.faultedIn || r.faultedIn == len(r.bytes) {
+		return
+	}
+	next := r.bytes[r.faultedIn:min(r.faultedIn+step, len(r.bytes))]
+	r.faultedIn += len(next)
+	go func() {
+		r.log.unmapping.Lock()
+		defer r.log.unmapping.Unlock()
+		if r.log.mapping != nil {
+			_ = unix.Madvise(next, unix.MADV_POPULATE_WRITE) // it is only a hint, which Linux takes from 5.14 on
+		}
+	}()
 }
 
 func (r *Region) reset() {
@@ -279,6 +301,7 @@ func (r *Region) Publish(record *Record) {
 		copy(r.bytes[r.tail.length:], record.bytes)
 		r.tail = tail{r.tail.length + uint32(len(record.bytes)), crc32.Update(r.tail.sum, castagnoli, record.bytes)}
 		r.published.Store(r.tail.pack())
+		r.faultInAhead()
 	}
 	r.mu.Unlock()
 	record.Reset()

@@ -14,6 +14,7 @@ import (
 type nameChange struct {
 	change
 	pinned []*node
+	room   [4]*node // for pinned, which then needs no allocations of its own
 }
 
 // updateNames runs a change with one directory locked, or with wholeTree all of them.
@@ -21,6 +22,7 @@ func (fs *FS) updateNames(ctx context.Context, dir Ino, claim int64, apply func(
 	return fs.txn.Update(ctx, claim, func(e *txn.Epoch) error {
 		unlock := fs.names.lockToChange(dir)
 		c := nameChange{change: fs.begin(e)}
+		c.pinned = c.room[:0]
 		err := c.end(ctx, claim, apply(&c))
 		for _, n := range c.pinned {
 			fs.nodes.unpin(n)
