@@ -22,6 +22,8 @@ type Batch struct {
 	commit     uint64
 	generation uint64 // the birth of the records that it writes
 	detached   bool   // set for a Patch, whose changes stay out of the overlay
+	// keepsChangeLists is set by KeepChangeLists.
+	keepsChangeLists bool
 	// Of two changes of a key, the later one counts. Programs wait while changes are added, so sorting them out is left to the
 	// commit. Until then, index.overlayMu guards the list.
 	changes []*change

@@ -97,11 +97,6 @@ func (r Reader) LeapTo(checkpoint func(each func(part []byte) error) error) (par
 // this binary does not know, since the copy would then be incomplete.
 func (b *Batch) MatchTree(other Reader) error { return b.matchTree(other, b.add) }
 
-func (b *Batch) add(c change) error {
-	b.set(c.key, c.value)
-	return nil
-}
-
 func (b *Batch) matchTree(other Reader, each func(change) error) error {
 	own := b.index.Durable()
 	if err := own.checkCanHold(other); err != nil {

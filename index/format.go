@@ -142,6 +142,12 @@ func decodeAny(c change) (err error) {
 		}
 	case tableInodes:
 		_, err = decodeInode(c)
+	case tableChanges:
+		if c.key == keyChangeListGap {
+			_, err = decodeChangeListGap(c.value)
+		} else {
+			_, err = decodeChangeListEntry(c)
+		}
 	case tableNames:
 		_, err = decodeNameEntry(c, "")
 	case tableOrphans:
@@ -162,7 +168,7 @@ func decodeAny(c change) (err error) {
 	return err
 }
 
-var unversionedTables = [...]key{tableBlocks, tableStaged, tableLinks, tableReviews, tableSettings, tableSnapshots, tableSegments}
+var unversionedTables = [...]key{tableBlocks, tableStaged, tableLinks, tableReviews, tableSettings, tableChanges, tableSnapshots, tableSegments}
 
 // checkTable returns a features.ErrUnknown unless the key belongs to a table that this binary knows.
 func checkTable(k key) error {

@@ -180,7 +180,10 @@ func (r Reader) PastMapPages(ino Ino, number int64, each func(*MapPage)) error {
 }
 
 // Drop removes a version from the history.
-func (b *Batch) Drop(v Version) { b.set(historyKey(v.key, v.Death), nil) }
+func (b *Batch) Drop(v Version) {
+	v.value = nil
+	b.setVersion(v)
+}
 
 // Preserve is the copy-on-write step: it moves to the history each record that the batch replaces and the newest snapshot
 // has. All earlier batches must be committed, and nothing else may be changing this one.
@@ -198,7 +201,7 @@ func (b *Batch) Preserve(newest Snapshot) error {
 			return err
 		}
 		if old != nil && birthOf(old) <= newest.Commit {
-			b.set(historyKey(k, b.generation), old)
+			b.setVersion(Version{Record{change{k, old}}, birthOf(old), b.generation})
 		}
 	}
 	return nil

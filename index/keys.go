@@ -18,6 +18,7 @@ const (
 	tableReviews   key = "g"
 	tableHistory   key = "h"
 	tableInodes    key = "i"
+	tableChanges   key = "j"
 	tableMaps      key = "m"
 	tableNames     key = "n"
 	tableOrphans   key = "o"
@@ -61,14 +62,18 @@ func (k key) number() (number uint64, ok bool) {
 	return number, key("").with(number) == k
 }
 
+// cutNumber decodes the number that starts a piece of a key, and returns the rest.
+func (k key) cutNumber() (number uint64, rest key, ok bool) {
+	if len(k) == 0 || int(k[0]) >= len(k) {
+		return 0, "", false
+	}
+	number, ok = k[:1+int(k[0])].number()
+	return number, k[1+int(k[0]):], ok
+}
+
 // splitInode returns the inode number that follows the letter of a versioned table, and the rest of the key.
 func (k key) splitInode() (ino Ino, rest key, err error) {
-	body := k[1:]
-	if len(body) == 0 || int(body[0]) >= len(body) {
-		return 0, "", malformedKey(k)
-	}
-	number, ok := body[:1+int(body[0])].number()
-	rest = body[1+int(body[0]):]
+	number, rest, ok := k[1:].cutNumber()
 	if !ok || rest != "" && (k.table() == tableInodes || k.table() == tableOrphans) {
 		return 0, "", malformedKey(k)
 	}

@@ -52,7 +52,9 @@ func (p *Patch) MatchTree(other Reader, removed func(Inode)) error {
 func (p *Patch) DropStaged() error { return p.dropStaged(p.add) }
 
 func (p *Patch) add(c change) error {
-	p.set(c.key, c.value)
+	if err := p.Batch.add(c); err != nil {
+		return err
+	}
 	p.weight += c.weight()
 	if p.weight < maxPatchWeight {
 		return nil

@@ -3,13 +3,18 @@ package volume
 import (
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
 
 func (v privateVolume) Features() features.Set { return v.txn.Features() }
 
 func (v privateVolume) EnableFeatures(wanted features.Set) error {
-	return publicError(v.scheduler.DoUninterrupted(v.ctx, func() error { return v.txn.Explain(v.txn.EnableFeatures(v.ctx, wanted)) }))
+	err := v.scheduler.DoUninterrupted(v.ctx, func() error { return v.txn.Explain(v.txn.EnableFeatures(v.ctx, wanted)) })
+	if err != nil {
+		return publicError(err)
+	}
+	return publicError(v.scheduler.Do(v.ctx, jobs.Snapshot, v.snapshots.FillChangeLists))
 }
 
 // Flags are the flags that chattr sets on a regular file or a directory.

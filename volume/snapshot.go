@@ -52,6 +52,31 @@ func (v *Volume) DeleteSnapshot(name string, progress Progress) (o Outcome, err 
 	})
 }
 
+func (v privateVolume) DeleteSnapshots(names []string, progress jobs.Progress) (freed int64, err error) {
+	doomed, err := v.txn.State().Snapshots.FindAll(names)
+	if err != nil {
+		return 0, err
+	}
+	freed, err = jobs.Run(v.ctx, v.scheduler, jobs.Snapshot, func(ctx context.Context) (int64, error) {
+		defer v.wakeMaintenance()
+		return v.snapshots.DeleteSet(ctx, doomed, progress)
+	})
+	return freed, publicError(err)
+}
+
+func (v privateVolume) FreedByDeleting(names []string) (int64, error) {
+	doomed, err := v.txn.State().Snapshots.FindAll(names)
+	if err != nil {
+		return 0, err
+	}
+	bytes, err := jobs.Run(v.ctx, v.scheduler, jobs.Measure, func(ctx context.Context) (int64, error) {
+		// A volume that has failed is described as of its last commit.
+		_ = v.txn.Sync(ctx)
+		return v.snapshots.WouldFree(ctx, doomed)
+	})
+	return bytes, publicError(err)
+}
+
 // CheckRestore returns why BeginRestore would fail now, or nil.
 func (v *Volume) CheckRestore(name string) error {
 	return publicError(v.snapshots.CheckRestore(v.ctx, name))

@@ -70,13 +70,17 @@ var Quotas = Feature{Bit: 4, Class: ReadCompatible, Name: "quotas"}
 // Retention lets a store have settings, and lets a snapshot say who made it. The snapshot schedule and kept copies need both.
 var Retention = Feature{Bit: 6, Class: ReadCompatible, Name: "retention"}
 
+// ChangeLists indexes the history by commit, and lets an inode say where its name is. A reader can ignore both.
+var ChangeLists = Feature{Bit: 5, Class: ReadCompatible, Name: "change-lists"}
+
 // known has the features of this binary, and what each gives a user.
 var known = map[Feature]string{
-	FileFlags: "immutable and append-only files (chattr +i and +a)",
-	Floats:    "a smaller and faster codec for model weights and other floating-point numbers",
-	Deltas:    "files stored as differences from similar files (gpufs delta)",
-	IntentLog: "a faster fsync after small writes, in a folder",
-	Retention: "scheduled snapshots (gpufs snapshot schedule) and backups that keep earlier copies (gpufs copy --keep)",
+	FileFlags:   "immutable and append-only files (chattr +i and +a)",
+	Floats:      "a smaller and faster codec for model weights and other floating-point numbers",
+	Deltas:      "files stored as differences from similar files (gpufs delta)",
+	IntentLog:   "a faster fsync after small writes, in a folder",
+	ChangeLists: "comparing and deleting snapshots in time that grows only with the changes",
+	Retention:   "scheduled snapshots (gpufs snapshot schedule) and backups that keep earlier copies (gpufs copy --keep)",
 }
 
 // Known reports whether this binary implements the feature.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/internal/vfs"
@@ -45,6 +46,11 @@ type Volume interface {
 	// EnableFeatures adds format features to the store, and returns once they are durable. That cannot be undone, and a release
 	// that lacks one of them can no longer write to the store. After an error or a crash, it is safe to call again.
 	EnableFeatures(wanted features.Set) error
+	// DeleteSnapshots removes some snapshots in one commit, and then frees what only they held. It returns those stored bytes. If
+	// any name is unknown, it deletes nothing.
+	DeleteSnapshots(names []string, progress jobs.Progress) (freed int64, err error)
+	// FreedByDeleting returns what DeleteSnapshots would free now.
+	FreedByDeleting(names []string) (int64, error)
 	// HoldSegments commits, and keeps every segment until KeepOnly or Release. Another process may open the store at that
 	// commit or at any later one.
 	HoldSegments() (SegmentHold, error)

@@ -133,6 +133,7 @@ func (m *Manager) writeDifference(source *Manager, commit uint64, patch *index.P
 	own, wanted := m.state, source.State()
 	own.segments = maps.Clone(own.segments)
 	e := &Edit{state: &own, reader: m.Index.Reader, batch: patch.Batch, changedSegments: map[uint64]bool{}, commit: commit}
+	e.keepChangeLists()
 
 	surplus, err := e.surplusReferences(source.Index.Reader)
 	if err != nil {

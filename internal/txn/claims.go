@@ -9,6 +9,7 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/features"
 )
 
 // The disk space that records take in the journal and the index, for use in claims.
@@ -215,11 +216,16 @@ func (c *Claims) maxLogBytes(hasSnapshots, restoring bool) int64 {
 	journal, checkpoint := m.Log.Usage()
 	// Both the index and the log have every record. The log compresses them, but also has those that were replaced.
 	records := min(indexBytes+int64(backlog)*bytesPerChange, (journal+checkpoint)*5/4)
+	var changeLists int64
+	if m.State().Features.Has(features.ChangeLists) {
+		// Each record that moves to the history has its key written once more.
+		changeLists = records / 2
+	}
 	switch {
 	case restoring:
-		return 3 * records
+		return 3*records + changeLists
 	case hasSnapshots:
-		return records * 3 / 2
+		return records*3/2 + changeLists
 	}
 	return records
 }

@@ -33,6 +33,7 @@ func (m *Manager) applyEdits(epoch *Epoch, files []FileEdit, more func(*Edit) er
 		reader: m.Index.Reader, batch: epoch.batch, blocks: epoch.batch.BlockTable(),
 		changedSegments: map[uint64]bool{}, commit: epoch.number, nextEpoch: m.epoch,
 	}
+	e.keepChangeLists()
 	if err := e.applyFiles(files); err != nil {
 		return err
 	}

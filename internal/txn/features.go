@@ -89,6 +89,9 @@ func (m *Manager) putFeaturesInLog(ctx context.Context, all features.Set) error 
 
 // setFeatures changes no file, so a backup that gets a feature is still an unchanged copy of its source.
 func (e *Edit) setFeatures(all features.Set) {
+	if all.Without(e.state.Features).Has(features.ChangeLists) {
+		e.batch.BeginChangeLists(len(e.state.Snapshots) > 0 || e.state.Sweeping)
+	}
 	if all != e.state.Features {
 		e.state.Features = all
 		e.batch.SetFeatures(index.Features(all))

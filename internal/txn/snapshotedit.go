@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/features"
 )
 
 // A snapshot is the tree of files as one commit left it; index/history.go says how its records are kept. The edits in
@@ -68,21 +69,39 @@ func (e *Edit) addSnapshot(record index.Snapshot) *Snapshot {
 	return s.Snapshots[len(s.Snapshots)-1]
 }
 
-// DeleteSnapshot removes a snapshot from the list. Its records stay in the history table, and the totals say that a
-// sweep is due to drop them.
-func (e *Edit) DeleteSnapshot(s *Snapshot) {
-	s.Deleted.Store(true)
-	e.batch.DeleteSnapshot(s.Snapshot)
-	e.state.Snapshots = slices.DeleteFunc(slices.Clone(e.state.Snapshots), func(other *Snapshot) bool { return other == s })
+// DeleteSnapshots removes some snapshots from the list, and skips those that are not in it. Their records stay in the history
+// table, and the totals say that a sweep is due to drop them.
+func (e *Edit) DeleteSnapshots(doomed Snapshots) {
+	isDoomed := doomed.commits()
+	e.state.Snapshots = slices.DeleteFunc(slices.Clone(e.state.Snapshots), func(s *Snapshot) bool {
+		if isDoomed[s.Commit] {
+			s.Deleted.Store(true)
+			e.batch.DeleteSnapshot(s.Snapshot)
+		}
+		return isDoomed[s.Commit]
+	})
 	e.state.Sweeping = true
 	e.markDiverged()
 }
 
-// DropVersion removes a record that no snapshot has from the history table, and releases its blocks.
-func (e *Edit) DropVersion(v index.Version) error {
+// DropVersion removes a record that no snapshot has from the history table, and releases its blocks. It returns the stored
+// bytes that this frees.
+func (e *Edit) DropVersion(v index.Version) (freed int64, err error) {
+	before := e.state.StoredBytes
 	e.batch.Drop(v)
-	return e.changeCountsOfRecord(v.Record, -1)
+	err = e.changeCountsOfRecord(v.Record, -1)
+	return before - e.state.StoredBytes, err
 }
+
+func (e *Edit) keepChangeLists() {
+	if e.state.Features.Has(features.ChangeLists) {
+		e.batch.KeepChangeLists()
+	}
+}
+
+// FillChangeLists lists more of the history that the store had before the feature change-lists. It changes no file, so a
+// backup is still an unchanged copy afterwards.
+func (e *Edit) FillChangeLists(maxBytes int) error { return e.batch.FillChangeLists(maxBytes) }
 
 // EndSweep records that every record in the history table belongs to a snapshot again.
 func (e *Edit) EndSweep() { e.state.Sweeping = false }

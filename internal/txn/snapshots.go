@@ -50,6 +50,19 @@ func (all Snapshots) Find(name string) (*Snapshot, error) {
 	return nil, fmt.Errorf("there is no snapshot %q; gpufs snapshot list shows the names", name)
 }
 
+// FindAll is like Find for several names. The result is a part of the list, so it is in order and has no snapshot twice.
+func (all Snapshots) FindAll(names []string) (found Snapshots, err error) {
+	for _, name := range names {
+		s, err := all.Find(name)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, s)
+	}
+	slices.SortFunc(found, func(s, other *Snapshot) int { return cmp.Compare(s.Commit, other.Commit) })
+	return slices.Compact(found), nil
+}
+
 // Numbered returns the snapshot with a number, or nil.
 func (all Snapshots) Numbered(number uint32) *Snapshot {
 	if len(all) == 0 {
@@ -79,6 +92,39 @@ func (all Snapshots) FirstFrom(commit uint64) int {
 func (all Snapshots) Holding(v index.Version) Snapshots {
 	first := all.FirstFrom(v.Birth)
 	return all[first:max(first, all.FirstFrom(v.Death))]
+}
+
+// HeldOnlyBy selects the versions that some of the given snapshots have, and no other in the list. It has one element for each
+// run of neighbours, and ignores the snapshots that are not in the list.
+func (all Snapshots) HeldOnlyBy(some Snapshots) (selected []index.Lifetimes) {
+	isGiven := some.commits()
+	var firstBirth uint64
+	var run *index.Lifetimes
+	for _, s := range all {
+		switch {
+		case !isGiven[s.Commit]:
+			if run != nil {
+				run.LastDeath = s.Commit
+			}
+			run, firstBirth = nil, s.Commit+1
+		case run != nil:
+			run.LastBirth = s.Commit
+		default:
+			selected = append(selected, index.Lifetimes{
+				FirstBirth: firstBirth, LastBirth: s.Commit, FirstDeath: s.Commit + 1, LastDeath: index.Alive,
+			})
+			run = &selected[len(selected)-1]
+		}
+	}
+	return selected
+}
+
+func (all Snapshots) commits() map[uint64]bool {
+	commits := make(map[uint64]bool, len(all))
+	for _, s := range all {
+		commits[s.Commit] = true
+	}
+	return commits
 }
 
 // with returns a copy of the list with a new snapshot at its end.

@@ -77,6 +77,9 @@ func (a *audit) history() error {
 	if err != nil {
 		return err
 	}
+	if err := a.reader.CheckChangeLists(a.problem); err != nil {
+		return err
+	}
 	return a.reader.Overlaps(func(older, newer index.Version) {
 		a.problem(fmt.Sprintf("record %v has another version from commit %d on", older, newer.Birth))
 	})

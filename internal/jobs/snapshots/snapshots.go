@@ -1,4 +1,4 @@
-// Package snapshots creates, lists, deletes and restores snapshots. It owns their names and the order of those
+// Package snapshots creates, lists, compares, deletes and restores snapshots. It owns their names and the order of those
 // operations; package txn keeps the records.
 //
 // Deleting and restoring each start with one commit that records the intent, and continue in steps. If they are cut
@@ -38,6 +38,14 @@ type Job struct {
 // New returns a job whose steps each release about as many blocks as one commit should.
 func New(m *txn.Manager) *Job { return &Job{txn: m, MaxStepWeight: int(m.MaxBlockWork() / 4)} }
 
+// Resume continues the work that an unmount, a crash or a full disk has cut short.
+func (j *Job) Resume(ctx context.Context) error {
+	if err := j.resumeSweep(ctx); err != nil {
+		return err
+	}
+	return j.FillChangeLists(ctx)
+}
+
 // Info describes a snapshot. volume.SnapshotInfo documents the fields.
 type Info struct {
 	Name                 string
@@ -53,8 +61,7 @@ func infoOf(s *txn.Snapshot) Info {
 // List describes the snapshots as of the last commit, the oldest first.
 func (j *Job) List(ctx context.Context) ([]Info, error) {
 	all, committed := j.txn.State().Snapshots, j.txn.Index.Durable()
-	// A snapshot alone holds a block if the pages that only it has, and the deltas that only it holds, account for all of
-	// the block's references.
+	// Deleting a snapshot would release the references of the pages that only it has.
 	tallies := make(map[*txn.Snapshot]*index.Tally, len(all))
 	for _, s := range all {
 		tallies[s] = new(index.Tally)
@@ -74,16 +81,7 @@ func (j *Job) List(ctx context.Context) ([]Info, error) {
 	infos, table := make([]Info, len(all)), committed.BlockTable()
 	for i, s := range all {
 		infos[i] = infoOf(s)
-		if err := tallies[s].AddBasesOfFreed(table); err != nil {
-			return nil, err
-		}
-		err := tallies[s].Each(func(id index.BlockID, references uint64) error {
-			b, err := table.Find(id)
-			if b.References == references {
-				infos[i].OwnBytes += int64(b.StoredSize)
-			}
-			return err
-		})
+		infos[i].OwnBytes, err = freedBy(tallies[s], table)
 		if err != nil {
 			return nil, err
 		}
