@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"net"
 	"slices"
 	"strconv"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/internal/store"
+	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/spelling"
 )
 
@@ -51,19 +51,10 @@ func parseNumber(to *int, value string) error {
 	return nil
 }
 
-// parseSize accepts sizes such as 4096, 64k, 1.5g, 1gb and 1 gib. All units are powers of 1024.
 func parseSize(to *int, value string, minBytes int) error {
-	digits := strings.TrimRight(value, "kmgtpib")
-	suffix := value[len(digits):]
-	if len(suffix) > 1 {
-		suffix = suffix[:1] + strings.TrimPrefix(suffix[1:], "i")
-	}
-	unit := slices.Index([]string{"", "k", "m", "g", "t", "p"}, strings.TrimSuffix(suffix, "b"))
-	digits = strings.TrimSpace(digits)
-	number, err := strconv.ParseFloat(digits, 64)
-	size := math.Ldexp(number, 10*unit)
-	if err != nil || unit < 0 || strings.Trim(digits, "0123456789.") != "" || size > 1<<60 {
-		return fmt.Errorf("%q is not a size; use one such as 64K, 512M or 2G", value)
+	size, err := human.ParseBytes(value)
+	if err != nil {
+		return err
 	}
 	if int(size) < minBytes {
 		return fmt.Errorf("that is too little; use %dM or more", minBytes>>20)

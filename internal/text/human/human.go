@@ -1,4 +1,4 @@
-// Package human formats sizes, counts and file names for people to read.
+// Package human formats sizes, counts and file names for people to read, and parses the sizes and counts that they type.
 package human
 
 import (
