@@ -156,15 +156,3 @@ func (f *filesystem) fillEntry(out *fuse.EntryOut, a volume.Attr) {
 	out.SetEntryTimeout(min(f.cacheTime(a.Ino), f.cacheTime(a.Parent)))
 	out.SetAttrTimeout(f.fillAttr(&out.Attr, a))
 }
-
-func (f *filesystem) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
-	const unit, bytesPerInode = 4096, 512
-	usage, err := f.volume.Usage()
-	free, freeInodes := uint64(usage.FreeBytes/unit), uint64(usage.FreeBytes/bytesPerInode)
-	*out = fuse.StatfsOut{
-		Blocks: uint64(usage.DiskBytes+unit-1)/unit + free, Bfree: free, Bavail: free,
-		Files: uint64(usage.Inodes) + freeInodes, Ffree: freeInodes,
-		Bsize: unit, Frsize: unit, NameLen: volume.MaxNameLength,
-	}
-	return f.status(err)
-}

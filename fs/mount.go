@@ -147,6 +147,7 @@ func newFilesystem(v *volume.Volume, options Options, isOpenless bool) (*filesys
 		mounted: private.VolumeOf(v).Mount(), kept: private.VolumeOf(v).Kept(),
 	}
 	f.flags.Store(options.Flags)
+	private.VolumeOf(v).KeepRoomForRoot(options.AllowOther)
 	switch {
 	case isOpenless:
 		return f, newOpenless(f)

@@ -10,6 +10,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -36,6 +37,8 @@ type request struct {
 	}
 	// thread is the caller's thread id in the daemon's PID namespace, or 0 if it has none there.
 	thread uint32
+	// owner has the caller's ids as the request gives them, which may be noID.
+	owner fuse.Owner
 	// state holds the flags below.
 	state atomic.Uint32
 
@@ -53,7 +56,7 @@ const (
 
 // begin starts a request. The handler must call end before it returns, because the channel is used again for another request.
 func (f *filesystem) begin(interrupted <-chan struct{}, header *fuse.InHeader) *request {
-	r := &request{fs: f, interrupted: interrupted, thread: header.Pid, repeated: f.mayBeRepeated(header.Unique)}
+	r := &request{fs: f, interrupted: interrupted, thread: header.Pid, owner: header.Owner, repeated: f.mayBeRepeated(header.Unique)}
 	r.receipt.ID = header.Unique &^ resendBit
 	if r.repeated {
 		ino, applied := f.kept.Applied(&r.receipt)
@@ -91,8 +94,11 @@ func (r *request) Deadline() (time.Time, bool) { return time.Time{}, false }
 
 // Value implements context.Context.
 func (r *request) Value(key any) any {
-	if key == (kept.RequestKey{}) {
+	switch key.(type) {
+	case kept.RequestKey:
 		return &r.receipt
+	case private.ClaimantKey:
+		return r
 	}
 	return nil
 }

@@ -2,6 +2,7 @@ package fs
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync"
 )
@@ -77,11 +78,11 @@ func (h *handle) writePages(data []byte, offset int64) (err error) {
 	w, directWrites := h.inode.writes.add(offset, len(data), false)
 	defer h.inode.writes.remove(w)
 	defer close(w.returned)
-	from := offset
+	file, from := h.file.WithContext(mappedWrite{context.Background(), h.file}), offset
 	writeUpTo := func(end int64) {
 		if from < end {
 			// The volume must learn of every piece that is lost, so a failure does not end the work.
-			pieceErr := h.file.WriteBack(data[from-offset:end-offset], from)
+			pieceErr := file.WriteBack(data[from-offset:end-offset], from)
 			err = cmp.Or(err, pieceErr)
 		}
 	}

@@ -38,6 +38,10 @@ type Volume interface {
 	// SetLimit changes the size that Store.Limit has set, which is math.MaxInt64 for a store that starts without a limit. If the
 	// store is larger than the new size, it is full until enough has been deleted.
 	SetLimit(bytes int64) error
+	// KeepRoomForRoot says whether a little of the free space is kept from changes whose context has an ordinary Claimant.
+	KeepRoomForRoot(keep bool)
+	// SpaceAt returns what df shows for a file or directory. It never waits for a commit or for a bucket.
+	SpaceAt(ino Ino) (Space, error)
 	// PauseAutoWhile registers a function that is asked before delta=auto and dedup=auto do any work. While it returns true,
 	// they do none. It is for a volume that is open for writing, but is mounted read-only.
 	PauseAutoWhile(paused func() bool)

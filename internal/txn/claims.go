@@ -33,11 +33,12 @@ type Claims struct {
 	unflushed    atomic.Int64 // claims for committed records that the index file does not have yet
 	preallocated atomic.Int64 // bytes of files for which fallocate holds space
 	full         fullness
+	rootRoom     rootRoom
 }
 
 // Records claims space for records.
 func (c *Claims) Records(ctx context.Context, bytes int64) error {
-	return c.logIfFull(c.retry(ctx, func() bool { return bytes == 0 || c.space.Claim(bytes) }))
+	return c.logIfFull(c.retry(ctx, func() bool { return c.claimOutsideRootRoom(ctx, bytes, c.space.Claim) }))
 }
 
 // ReleaseRecords ends a claim for records.
@@ -49,13 +50,13 @@ func (c *Claims) Payloads(ctx context.Context, bytes int64) error {
 }
 
 func (c *Claims) tryPayloads(ctx context.Context, bytes int64) error {
-	return c.retry(ctx, func() bool { return bytes == 0 || c.space.ClaimPayloads(bytes) })
+	return c.retry(ctx, func() bool { return c.claimOutsideRootRoom(ctx, bytes, c.space.ClaimPayloads) })
 }
 
-// PayloadsToFree is like Payloads, for a change that frees more than it writes. On a full disk it may use part of the
-// room that is kept for cleaning.
+// PayloadsToFree is like Payloads, for a change that frees more than it writes. On a full disk it may use root's room, and
+// part of the room that is kept for cleaning.
 func (c *Claims) PayloadsToFree(ctx context.Context, bytes int64) error {
-	err := c.tryPayloads(ctx, bytes)
+	err := c.retry(ctx, func() bool { return bytes == 0 || c.space.ClaimPayloads(bytes) })
 	if errors.Is(err, errno.NoSpace) && c.space.Overdraw(bytes) {
 		return nil
 	}

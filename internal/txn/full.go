@@ -37,10 +37,10 @@ func (c *Claims) RefusesChanges() bool {
 	return c.full.since.Load() != 0 || !c.manager.options.ReadOnly && c.IsFull()
 }
 
-// IsFull reports whether the volume has no free space at this moment.
+// IsFull reports whether the volume has no free space at this moment, apart from root's room.
 func (c *Claims) IsFull() bool {
 	usage, err := c.manager.Usage()
-	return err == nil && usage.FreeBytes == 0
+	return err == nil && usage.AvailableBytes == 0
 }
 
 // logIfFull returns its argument. It writes one line to the daemon's log each time that the volume fills up.
@@ -81,7 +81,7 @@ func (c *Claims) checkForRoom() {
 		return
 	}
 	f.goodChecks++
-	if usage, err := c.manager.Usage(); err != nil || usage.FreeBytes <= plentyOfRoom {
+	if usage, err := c.manager.Usage(); err != nil || usage.AvailableBytes <= plentyOfRoom {
 		f.goodChecks = 0
 	}
 	if f.goodChecks >= roomChecks {

@@ -6,6 +6,8 @@ type Usage struct {
 	DiskBytes, ReserveBytes int64
 	// FreeBytes is counted before compression.
 	FreeBytes int64
+	// AvailableBytes is FreeBytes without root's room.
+	AvailableBytes int64
 }
 
 const (
@@ -45,5 +47,6 @@ func (m *Manager) Usage() (Usage, error) {
 		used = max(used, maxSize-free)
 		free = max(maxSize-used, 0)
 	}
-	return Usage{DiskBytes: used, ReserveBytes: reserve, FreeBytes: free}, err
+	available := max(free-m.Claims.rootRoom.sizeFor(used+free), 0)
+	return Usage{DiskBytes: used, ReserveBytes: reserve, FreeBytes: free, AvailableBytes: available}, err
 }

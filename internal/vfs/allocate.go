@@ -176,12 +176,12 @@ func (fs *FS) claimPages(ctx context.Context, ino Ino, holes []pageRange) (pages
 	for _, hole := range holes {
 		pages += hole.end - hole.first
 	}
-	free, fits, err := fs.roomForPages(pages)
+	free, fits, err := fs.roomForPages(ctx, pages)
 	if err == nil && !fits {
 		if err := fs.txn.Claims.MakeRoom(ctx); err != nil {
 			return 0, err
 		}
-		free, fits, err = fs.roomForPages(pages)
+		free, fits, err = fs.roomForPages(ctx, pages)
 	}
 	if err != nil {
 		return 0, err
@@ -205,9 +205,9 @@ func (fs *FS) claimPages(ctx context.Context, ino Ino, holes []pageRange) (pages
 }
 
 // roomForPages returns the number of free pages, and whether some pages would fit if nothing were preallocated.
-func (fs *FS) roomForPages(pages int64) (free int64, fits bool, err error) {
+func (fs *FS) roomForPages(ctx context.Context, pages int64) (free int64, fits bool, err error) {
 	usage, err := fs.txn.Usage()
-	free = (usage.FreeBytes + txn.UnusableBytes) / pageSize
+	free = (usage.FreeFor(ctx) + txn.UnusableBytes) / pageSize
 	return free, pages <= free+fs.allocations.pages.Load()*pageClaim/pageSize, err
 }
 
