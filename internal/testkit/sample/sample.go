@@ -11,14 +11,21 @@ import (
 // Kind is a family of data.
 type Kind struct {
 	Name string
-	fill func(r *rand.Rand, data []byte)
+	fill func(r source, data []byte)
 }
 
 // Make returns size bytes. The same seed gives the same bytes.
 func (k Kind) Make(seed uint64, size int) []byte {
 	data := make([]byte, size)
-	k.fill(rand.New(rand.NewPCG(seed, uint64(size))), data)
+	pcg := rand.NewPCG(seed, uint64(size))
+	k.fill(source{rand.New(pcg), pcg}, data)
 	return data
+}
+
+// source is one stream of random numbers. Drawing from pcg directly is faster, because it avoids a call through an interface.
+type source struct {
+	*rand.Rand
+	pcg *rand.PCG
 }
 
 // The kinds that tests ask for by name.
@@ -32,7 +39,7 @@ var (
 // Kinds lists every kind.
 var Kinds = []Kind{
 	Text, Random,
-	{"zeros", func(*rand.Rand, []byte) {}},
+	{"zeros", func(source, []byte) {}},
 	{"two letters", alphabet(2)},
 	{"sixteen letters", alphabet(16)},
 	{"skewed letters", skewed},
@@ -44,17 +51,18 @@ var Kinds = []Kind{
 	BFloat16, Float32,
 }
 
-func alphabet(letters uint) func(*rand.Rand, []byte) {
-	return func(r *rand.Rand, data []byte) {
+// alphabet needs a power of two.
+func alphabet(letters uint64) func(source, []byte) {
+	return func(r source, data []byte) {
 		for i := range data {
-			data[i] = ^byte(r.UintN(letters))
+			data[i] = ^byte(r.pcg.Uint64() & (letters - 1))
 		}
 	}
 }
 
 // floats generates normally distributed floats of width bytes, like a model's weights, at a random alignment.
-func floats(width int) func(*rand.Rand, []byte) {
-	return func(r *rand.Rand, data []byte) {
+func floats(width int) func(source, []byte) {
+	return func(r source, data []byte) {
 		for data = data[min(r.IntN(width), len(data)):]; len(data) > 0; {
 			number := binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(r.NormFloat64()*0.02)))
 			data = data[copy(data, number[4-width:]):]
@@ -62,13 +70,13 @@ func floats(width int) func(*rand.Rand, []byte) {
 	}
 }
 
-func skewed(r *rand.Rand, data []byte) {
+func skewed(r source, data []byte) {
 	for i := range data {
 		data[i] = byte(r.ExpFloat64() * 2)
 	}
 }
 
-func text(r *rand.Rand, data []byte) {
+func text(r source, data []byte) {
 	words := make([][]byte, 300)
 	for i := range words {
 		for range 2 + r.IntN(9) {
@@ -82,9 +90,9 @@ func text(r *rand.Rand, data []byte) {
 }
 
 // anyLength returns a random length of up to 2^bits. Each order of magnitude is about equally likely.
-func anyLength(r *rand.Rand, bits int) int { return 1 + r.IntN(1<<r.IntN(bits+1)) }
+func anyLength(r source, bits int) int { return 1 + r.IntN(1<<r.IntN(bits+1)) }
 
-func runs(r *rand.Rand, data []byte) {
+func runs(r source, data []byte) {
 	for at := 0; at < len(data); {
 		letter := byte(r.Uint32())
 		for end := min(len(data), at+anyLength(r, 11)); at < end; at++ {
@@ -93,7 +101,7 @@ func runs(r *rand.Rand, data []byte) {
 	}
 }
 
-func period(r *rand.Rand, data []byte) {
+func period(r source, data []byte) {
 	length := min(len(data), 1+anyLength(r, 7))
 	Random.fill(r, data[:length])
 	for at := length; at < len(data); at++ {
@@ -101,7 +109,7 @@ func period(r *rand.Rand, data []byte) {
 	}
 }
 
-func records(r *rand.Rand, data []byte) {
+func records(r source, data []byte) {
 	var record [24]byte
 	Random.fill(r, record[:])
 	for count := uint32(0); len(data) > 0; count++ {
@@ -111,7 +119,7 @@ func records(r *rand.Rand, data []byte) {
 	}
 }
 
-func copies(r *rand.Rand, data []byte) {
+func copies(r source, data []byte) {
 	for at := 0; at < len(data); {
 		fresh := min(len(data), at+anyLength(r, 9))
 		Random.fill(r, data[at:fresh])
@@ -122,7 +130,7 @@ func copies(r *rand.Rand, data []byte) {
 	}
 }
 
-func lateCopy(r *rand.Rand, data []byte) {
+func lateCopy(r source, data []byte) {
 	Random.fill(r, data)
 	copy(data[len(data)-min(len(data)/2, 400):], data)
 }
