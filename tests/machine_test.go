@@ -163,7 +163,8 @@ func TestGoInstallFromGit(t *testing.T) {
 		git -C checkout tag "v0.9.$(date +%s)"; git config -f gitconfig "url.file://$WORK/checkout.insteadOf" https://github.com/gpufs/gpufs
 		cache=$(go env GOMODCACHE); mkdir cache cache/work
 		mount -t overlay -o "lowerdir=$cache,upperdir=$(mktemp -dp cache),workdir=cache/work" none "$cache"
-		GIT_CONFIG_GLOBAL=$WORK/gitconfig GOPRIVATE=github.com/gpufs GOBIN=/usr/local/bin go install github.com/gpufs/gpufs/cmd/gpufs@latest
+		# A new version means that every package is compiled again, and GOGC makes that faster.
+		GOGC=400 GIT_CONFIG_GLOBAL=$WORK/gitconfig GOPRIVATE=github.com/gpufs GOBIN=/usr/local/bin go install github.com/gpufs/gpufs/cmd/gpufs@latest
 		rm -rf checkout/.git; gpufs --version`+storeATree)
 	require.Contains(t, result.ok(t), "gpufs version v0.9.")
 }

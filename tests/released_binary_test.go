@@ -29,7 +29,7 @@ var buildRelease = sync.OnceValues(func() (string, error) {
 	dir := filepath.Join(scratch, "release")
 	// With -trimpath, Go's build cache serves later runs although the directory differs. scripts/test sets that flag for
 	// all builds, so that they share the compiled dependencies.
-	const script = `mkdir "$0"; git -C .. archive "$1" | tar -x -C "$0"; cd "$0"; CGO_ENABLED=0 go build -trimpath -o gpufs ./cmd/gpufs`
+	const script = `mkdir "$0"; git -C .. archive "$1" | tar -x -C "$0"; cd "$0"; GOGC=400 CGO_ENABLED=0 go build -trimpath -o gpufs ./cmd/gpufs`
 	output, err := exec.Command("bash", "-eo", "pipefail", "-c", script, dir, releasedCommit).CombinedOutput()
 	if err != nil {
 		return "", fmt.Errorf("cannot build commit %s (%w): %s; in a shallow clone, run git fetch --unshallow", releasedCommit, err, output)
