@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/text/human"
+	"github.com/gpufs/gpufs/internal/text/usage"
 )
 
 // restoreResult is the output of --json. Its keys are never removed or renamed.
@@ -18,12 +19,31 @@ type restoreResult struct {
 }
 
 func snapshotRestoreCommand() *cobra.Command {
-	return snapshotSubcommand(restoreSnapshot, &cobra.Command{
-		Use:     "restore MOUNTPOINT NAME",
-		Short:   "Roll the volume back to a snapshot, after taking a snapshot of its current state; the mount must not be in use",
-		Example: "  gpufs snapshot restore /mnt/x monday",
+	command := snapshotSubcommand(restoreSnapshot, &cobra.Command{
+		Use:   "restore MOUNTPOINT NAME",
+		Short: "Roll the volume, or one file or tree, back to a snapshot",
+		Long: "Roll the volume back to a snapshot, after taking a snapshot of its current state. The mount must not be in use.\n" +
+			"With --path, make one file or tree as it was in the snapshot, and leave the rest. The mount may be in use, and\n" +
+			"the command runs with your own permissions. It keeps what it replaces, and says where.",
+		Example: "  gpufs snapshot restore /mnt/x monday\n  gpufs snapshot restore /mnt/x monday --path projects/thesis",
 		Args:    cobra.ExactArgs(2),
 	})
+	paths := command.Flags().StringArray("path", nil, "restore only the file or tree at `PATH`")
+	restoreVolume := command.RunE
+	command.RunE = func(c *cobra.Command, args []string) error {
+		switch {
+		case !c.Flags().Changed("path"):
+			return restoreVolume(c, args)
+		case len(*paths) != 1:
+			return usage.Errorf("--path takes one path; run the command once for each")
+		}
+		asJSON, err := c.Flags().GetBool("json")
+		if err != nil {
+			return err
+		}
+		return restorePath(c.Context(), args[0], args[1], (*paths)[0], asJSON)
+	}
+	return command
 }
 
 func restoreSnapshot(ctx context.Context, a snapshotArgs) error {

@@ -46,7 +46,7 @@ func (t Target) Restore(ctx context.Context, name string, progress control.Progr
 	// A user who names a part of the volume means only that part, and would lose the changes to all the rest.
 	if t.Path != t.Mount.Point || t.Mount.Subtree {
 		return api.Restored{}, fmt.Errorf("a restore takes the whole volume back, and %s is only a part of it; "+
-			"name the mountpoint %s, or copy that part from %[2]s/%s/%s", t.Path, t.Mountpoint(), volume.SnapshotsName, name)
+			"name the mountpoint %s, and add --path %[1]s to restore only that part", t.Path, t.Mountpoint())
 	}
 	if err := os.Chdir("/"); err != nil {
 		return api.Restored{}, err

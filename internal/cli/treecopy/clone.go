@@ -78,7 +78,7 @@ func (c *Clone) copyTo(ctx context.Context, destination string) (err error) {
 	}
 	fanOut(ctx, produce, func(files func(func([]string) bool)) {
 		for names := range files {
-			if err := c.copyFile(ctx, names); err != nil {
+			if err := c.copyFile(ctx, names[0], names); err != nil {
 				fail(err)
 			}
 		}
@@ -136,8 +136,9 @@ func (c *Clone) withOriginal(name string, use func(handle *os.File, a attributes
 	})
 }
 
-func (c *Clone) copyFile(ctx context.Context, names []string) error {
-	return c.withOriginal(names[0], func(handle *os.File, a attributes, size int64) (err error) {
+// copyFile copies a file of any type but a directory, and gives the copy the names.
+func (c *Clone) copyFile(ctx context.Context, original string, names []string) error {
+	return c.withOriginal(original, func(handle *os.File, a attributes, size int64) (err error) {
 		if a.fileType() != unix.S_IFREG {
 			if err := c.to.makeSpecial(c.to.name(names[0]), a); err != nil {
 				return err

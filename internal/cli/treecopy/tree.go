@@ -1,5 +1,6 @@
-// Package treecopy copies trees with all the metadata that cp -a keeps: within a mount (Clone), into a mount (Import), and
-// out of a volume (Export). It works with the caller's own permissions, and leaves out what is mounted inside a tree.
+// Package treecopy copies trees with all the metadata that cp -a keeps: within a mount (Clone), back from a snapshot
+// (Restore), into a mount (Import), and out of a volume (Export). It works with the caller's own permissions, and leaves
+// out what is mounted inside a tree.
 //
 // Each copy has one goroutine that walks the source and creates directories, and a fixed number of workers that copy the
 // other files (fanOut). A file with several names goes to one worker with all of them (linkGroups). Directories get their
@@ -122,6 +123,16 @@ func (t tree) remove(name string, flags int) error {
 	return t.at("remove", name, func(dir int, base string) error { return unix.Unlinkat(dir, base, flags) })
 }
 
+// rename takes the flags of renameat2.
+func (t tree) rename(from, to string, flags uint) error {
+	var failure error
+	err := t.at("rename", from, func(fromDir int, fromBase string) error {
+		failure = t.at("create", to, func(toDir int, toBase string) error { return unix.Renameat2(fromDir, fromBase, toDir, toBase, flags) })
+		return nil
+	})
+	return errors.Join(err, failure)
+}
+
 // checkFlags returns the error that an operation on a name would meet, if the file "holder" has a forbidding flag.
 func (t tree) checkFlags(operation, name, holder string, forbidding volume.Flags) error {
 	var refusal error
@@ -167,7 +178,9 @@ func linksOf(stat *unix.Stat_t) uint64 { return uint64(stat.Nlink) } //nolint:un
 func descriptor(file *os.File) int { return int(file.Fd()) }
 
 // procPath returns a path that leads to the open file itself, even if that is a symbolic link.
-func procPath(file *os.File) string { return "/proc/self/fd/" + strconv.Itoa(descriptor(file)) }
+func procPath(file *os.File) string { return procPathOf(descriptor(file)) }
+
+func procPathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 func reopen(file *os.File, flags int) (*os.File, error) {
 	fd, err := unix.Open(procPath(file), flags|unix.O_CLOEXEC, 0)
