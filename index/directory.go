@@ -50,12 +50,41 @@ func decodeListingEntry(c change, offset uint64) (Entry, error) {
 
 // Entries lists a directory from an offset on, in the order in which its entries were made.
 func (r Reader) Entries(dir Ino, from uint64, each func(Entry) error) error {
-	return r.scanNumbered(tableListing.with(uint64(dir)), from, maxNumber, func(offset uint64, c change) error {
+	return r.EntriesBetween(dir, from, maxNumber, each)
+}
+
+// EntriesBetween is like Entries, and ends with the offset last.
+func (r Reader) EntriesBetween(dir Ino, first, last uint64, each func(Entry) error) error {
+	return r.scanNumbered(tableListing.with(uint64(dir)), first, last, func(offset uint64, c change) error {
 		e, err := decodeListingEntry(c, offset)
 		if err := r.skipUnknown(err); err != nil {
 			return err
 		}
 		return each(e)
+	})
+}
+
+// EntriesByName lists a directory in the order of its names' bytes.
+func (r Reader) EntriesByName(dir Ino, each func(Entry) error) error {
+	return r.scanNames(nameKey(dir, ""), func(_ Ino, e Entry) error { return each(e) })
+}
+
+// AllEntries lists the entries of all directories.
+func (r Reader) AllEntries(each func(dir Ino, e Entry) error) error {
+	return r.scanNames(tableNames, each)
+}
+
+func (r Reader) scanNames(prefix key, each func(dir Ino, e Entry) error) error {
+	return r.scan(prefix, prefix.end(), func(c change) error {
+		dir, name, err := c.key.splitInode()
+		if err != nil {
+			return err
+		}
+		e, err := decodeNameEntry(c, string(name))
+		if err := r.skipUnknown(err); err != nil {
+			return err
+		}
+		return each(dir, e)
 	})
 }
 

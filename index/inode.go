@@ -1,6 +1,7 @@
 package index
 
 import (
+	"encoding/binary"
 	"fmt"
 	"time"
 )
@@ -26,6 +27,9 @@ type Inode struct {
 
 	// Flags must be zero unless the store has the feature file-flags.
 	Flags InodeFlags
+	// ParentOffset is the offset of the name that it last got, or zero. That name may be gone, so this is only a hint. It must
+	// be zero unless the store has the feature change-lists.
+	ParentOffset uint64
 }
 
 // InodeFlags are the flags that chattr sets. They have the values of Linux's FS_IMMUTABLE_FL and FS_APPEND_FL.
@@ -42,6 +46,9 @@ const (
 
 // tagInodeFlags is the tag of the optional field that holds Inode.Flags.
 const tagInodeFlags = 1
+
+// tagInodeParentOffset is that of Inode.ParentOffset.
+const tagInodeParentOffset = 3
 
 // times returns the times in their stored order. Each is stored as its difference from the previous one, which is often zero.
 func (n *Inode) times() [4]*time.Time { return [4]*time.Time{&n.Birth, &n.Ctime, &n.Mtime, &n.Atime} }
@@ -61,6 +68,10 @@ func (n *Inode) encode(birth uint64) []byte {
 	if n.Flags != 0 {
 		w = w.tagged(tagInodeFlags, encoder{}.uint(uint64(n.Flags)))
 	}
+	if n.ParentOffset != 0 {
+		var field [binary.MaxVarintLen64]byte
+		w = w.tagged(tagInodeParentOffset, encoder(field[:0]).uint(n.ParentOffset))
+	}
 	return w
 }
 
@@ -76,6 +87,10 @@ func decodeInode(c change) (Inode, error) {
 	n.Size, n.DataBytes, n.StoredBytes, n.XattrListBytes = d.size(), d.size(), d.size(), d.size()
 	n.Parent, n.LastOffset, n.Target = Ino(d.uint()), d.uint(), d.text()
 	d.tagged(func(tag uint64, field *decoder) bool {
+		if tag == tagInodeParentOffset {
+			n.ParentOffset = field.uint()
+			return true
+		}
 		if tag != tagInodeFlags {
 			return false
 		}

@@ -87,6 +87,8 @@ func (w *workload) snapshot() {
 		}
 		w.synced()
 		w.kept = slices.Delete(w.kept, at, at+1)
+	case 2:
+		w.deleteSnapshots()
 	default:
 		w.deleteSnapshot(at)
 	}

@@ -507,12 +507,16 @@ func TestVolumeAgreesWithTheModel(t *testing.T) {
 			w.withNeighbour()
 		}
 		w.open()
-		actions := map[string]func(*rapid.T){"compare": func(*rapid.T) { w.requireSameTree() }}
+		actions := map[string]func(*rapid.T){
+			"compare": func(*rapid.T) { w.requireSameTree() },
+			"diff":    func(*rapid.T) { w.requireRightDiffs() },
+		}
 		for name, step := range w.steps() {
 			actions[name] = func(*rapid.T) { step() }
 		}
 		t.Repeat(actions)
 		w.requireSameTree()
+		w.requireRightDiffs()
 		w.requireClean()
 
 		w.releaseAll()

@@ -141,6 +141,9 @@ func recovers(r *rig, allowed []string) error {
 			return fmt.Errorf("the volume needs repair: %+v, %w", report, err)
 		}
 		if round == 1 {
+			if err := checkOldestDiff(r.Volume); err != nil {
+				return err
+			}
 			if err := errors.Join(r.commit(nil), r.resume(), r.cleaner.RemoveEmptySegments(background)); err != nil {
 				return err
 			}

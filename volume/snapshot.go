@@ -52,6 +52,16 @@ func (v *Volume) DeleteSnapshot(name string, progress Progress) (o Outcome, err 
 	})
 }
 
+func (v privateVolume) DiffSnapshots(older, newer string, each func(snapshots.Change) error) error {
+	return publicError(v.scheduler.Do(v.ctx, jobs.Measure, func(ctx context.Context) error {
+		if newer == "" {
+			// A volume that has failed is described as of its last commit.
+			_ = v.txn.Sync(ctx)
+		}
+		return v.snapshots.Diff(ctx, older, newer, each)
+	}))
+}
+
 func (v privateVolume) DeleteSnapshots(names []string, progress jobs.Progress) (freed int64, err error) {
 	doomed, err := v.txn.State().Snapshots.FindAll(names)
 	if err != nil {

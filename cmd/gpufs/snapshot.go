@@ -55,6 +55,7 @@ func snapshotCommand() *cobra.Command {
 	command.AddCommand(
 		snapshotCreateCommand(),
 		snapshotListCommand(),
+		snapshotDiffCommand(),
 		snapshotRestoreCommand(),
 		snapshotDeleteCommand(),
 	)

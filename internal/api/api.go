@@ -49,6 +49,8 @@ const (
 	Progress ReplyType = "progress"
 	// Holding says that a Hold is in effect.
 	Holding ReplyType = "holding"
+	// Part has a piece of a long result in Result. The last piece is in Succeeded.
+	Part ReplyType = "part"
 	// Succeeded is the last reply of a command that worked.
 	Succeeded ReplyType = "result"
 	// Failed is the last reply of a command that failed or was refused.

@@ -59,6 +59,8 @@ type Pending[Result any] struct {
 	again      func() (*Pending[Result], error)
 	repeatable bool
 	cancelled  atomic.Bool
+	// parts are the pieces of the result that the present connection has brought.
+	parts []Result
 }
 
 // maxAttempts limits how often one command is sent, since it may be what makes each daemon crash.
@@ -157,6 +159,7 @@ func (p *Pending[Result]) awaitFromAnyDaemon(wanted api.ReplyType, progress Prog
 		if err != nil {
 			return api.Reply{}, err
 		}
+		p.parts = nil
 		p.mu.Lock()
 		p.stopWatcher()
 		_ = p.conn.Close() // The daemon has closed its end.
@@ -182,6 +185,10 @@ func (p *Pending[Result]) await(wanted api.ReplyType, progress Progress) (api.Re
 			return reply, nil
 		case reply.Type == api.Succeeded:
 			return reply, errors.New("the daemon ended the command early; it may have been unmounted")
+		case reply.Type == api.Part:
+			if err := p.addPart(reply.Result); err != nil {
+				return reply, err
+			}
 		case reply.Type == api.Progress && progress != nil:
 			if err := progress(reply.Done, reply.Total); err != nil {
 				return reply, err

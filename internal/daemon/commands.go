@@ -40,6 +40,7 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.Recompress, d.recompress)
 	handleOnVolume(d, api.Delta, d.delta)
 	handleOnVolume(d, api.ListSnapshots, d.listSnapshots)
+	handleOnVolume(d, api.DiffSnapshots, d.diffSnapshots)
 	handleOnVolume(d, api.CreateSnapshot, d.createSnapshot)
 	handleOnVolume(d, api.DeleteSnapshot, d.deleteSnapshot)
 	handleOnVolume(d, api.SetMaxSize, d.setMaxSize)
@@ -94,7 +95,7 @@ func handleOnVolume[Args, Result any](d *daemon, command api.Command[Args, Resul
 
 // typedNames has the gpufs command that sends a command of the protocol, where the two names differ.
 var typedNames = map[string]string{
-	api.Measure.Name: "stats", api.Check.Name: "fsck", api.Hold.Name: "copy",
+	api.Measure.Name: "stats", api.Check.Name: "fsck", api.Hold.Name: "copy", api.DiffSnapshots.Name: "snapshot diff",
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
 	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",
 }

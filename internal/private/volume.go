@@ -6,6 +6,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/jobs"
+	"github.com/gpufs/gpufs/internal/jobs/snapshots"
 	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/internal/vfs"
@@ -23,6 +24,9 @@ var (
 
 // Ino has the same values as volume.Ino.
 type Ino = vfs.Ino
+
+// Change is one difference between two trees.
+type Change = snapshots.Change
 
 // Volume has the private operations of a volume.Volume. They return the same kinds of errors as its public ones.
 type Volume interface {
@@ -50,6 +54,9 @@ type Volume interface {
 	// EnableFeatures adds format features to the store, and returns once they are durable. That cannot be undone, and a release
 	// that lacks one of them can no longer write to the store. After an error or a crash, it is safe to call again.
 	EnableFeatures(wanted features.Set) error
+	// DiffSnapshots lists the differences between a snapshot and a later one, or the live tree if newer is empty. A directory comes
+	// before its contents. each may take its time. If the context ends, each may be called once more after this has returned.
+	DiffSnapshots(older, newer string, each func(Change) error) error
 	// DeleteSnapshots removes some snapshots in one commit, and then frees what only they held. It returns those stored bytes. If
 	// any name is unknown, it deletes nothing.
 	DeleteSnapshots(names []string, progress jobs.Progress) (freed int64, err error)

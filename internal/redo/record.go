@@ -78,7 +78,7 @@ func (r *Record) Inode(ino index.Ino, n *index.Inode, deleted, reclaiming bool) 
 	}
 	fixed := fixedInode{
 		ino: ino, parent: n.Parent, size: n.Size, xattrListBytes: n.XattrListBytes, lastOffset: n.LastOffset,
-		mode: n.Mode, links: n.Links, uid: n.UID, gid: n.GID, device: n.Device, flags: n.Flags,
+		mode: n.Mode, links: n.Links, uid: n.UID, gid: n.GID, device: n.Device, flags: n.Flags, parentOffset: n.ParentOffset,
 	}
 	for i, t := range timesOf(n) {
 		fixed.seconds[i], fixed.nanoseconds[i] = t.Unix(), uint32(t.Nanosecond())
@@ -93,7 +93,7 @@ func (r *Record) Inode(ino index.Ino, n *index.Inode, deleted, reclaiming bool) 
 type fixedInode struct {
 	ino, parent                   index.Ino
 	size, xattrListBytes          int64
-	lastOffset                    uint64
+	lastOffset, parentOffset      uint64
 	seconds                       [4]int64
 	nanoseconds                   [4]uint32
 	mode, links, uid, gid, device uint32

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/txn"
 )
 
@@ -106,6 +107,9 @@ func (c *nameChange) setEntry(d dentry, n *node) {
 	})
 	c.epoch.SetEntry(c.record, d.dir.ino.InIndex(), entry)
 	c.editInode(n, func(inode *index.Inode) {
+		if c.txn.State().Features.Has(features.ChangeLists) {
+			inode.ParentOffset = entry.Offset
+		}
 		parent := d.dir.ino.InIndex()
 		moved := inode.Parent != parent
 		if moved {

@@ -16,6 +16,9 @@ import (
 // restores and copies keep it in step with the files.
 const pendingXattr = "trusted.gpufs.pending"
 
+// IsHiddenXattr reports whether an extended attribute in the index is one that callers never see.
+func IsHiddenXattr(name string) bool { return name == pendingXattr }
+
 // Pending is the set of files that delta=auto and dedup=auto have yet to look at. A change that writes, names or gives
 // away a file adds it, and the same commit records that, so no crash forgets it. The set may also have files that need
 // nothing, and inodes that are not files.

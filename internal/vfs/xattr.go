@@ -46,7 +46,7 @@ func (fs *FS) XattrNames(ino Ino) ([]string, error) {
 		return nil, nil
 	}
 	names, err := n.records.XattrNames(ino.InIndex())
-	names = slices.DeleteFunc(names, func(name string) bool { return name == pendingXattr })
+	names = slices.DeleteFunc(names, IsHiddenXattr)
 	return names, n.records.staleIfDeleted(err)
 }
 
