@@ -112,6 +112,8 @@ type workload struct {
 	crowded *atomic.Bool
 	// checkpoints counts those that train has written.
 	checkpoints int
+	// days is the clock of followSchedule.
+	days int
 }
 
 func newWorkload(r *rig, pick func(int) int) *workload {
@@ -132,7 +134,8 @@ func (w *workload) steps() map[string]func() {
 		"read": w.read, "seek": w.seek, "attributes": w.attributes, "hold": w.hold, "flags": w.changeFlags,
 		"snapshot": w.snapshot, "copy": w.copyRange, "copy more": w.copyRange, "policy": w.choosePolicy, "rewrite": w.rewrite,
 		"derive": w.derive, "train": w.train, "train more": w.train,
-		"sync": func() { w.durably(w.Sync()) },
+		"schedule": w.followSchedule,
+		"sync":     func() { w.durably(w.Sync()) },
 		"maintenance": func() {
 			require.NoError(w.t, w.files.ReclaimDeleted(background))
 			switch w.pick(4) {

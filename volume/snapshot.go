@@ -15,6 +15,8 @@ type SnapshotInfo struct {
 	Inodes, LogicalBytes int64
 	// OwnBytes is the stored data that nothing else holds, and that deleting the snapshot would free.
 	OwnBytes int64
+	// Kind says who made the snapshot: "manual" for a user, "scheduled" for the schedule, or "copy" for gpufs copy --keep.
+	Kind string
 }
 
 // CheckSnapshotName returns an error that says why a snapshot cannot have the name, or nil.

@@ -15,6 +15,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/dedup"
 	"github.com/gpufs/gpufs/internal/jobs/delta"
 	"github.com/gpufs/gpufs/internal/jobs/recompress"
+	"github.com/gpufs/gpufs/internal/jobs/retention"
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
 	"github.com/gpufs/gpufs/internal/jobs/stranded"
 	"github.com/gpufs/gpufs/internal/kept"
@@ -78,6 +79,7 @@ type layers struct {
 	stranded     *stranded.Job
 	delta        *delta.Job
 	auto         *auto.Watcher
+	retention    *retention.Job
 
 	// Only a writer has these.
 	maintenance, reclaiming, freeingBases *jobs.Task
@@ -140,6 +142,7 @@ func (l *layers) addFileLayer(options Options) (err error) {
 	l.stranded = stranded.New(l.txn, l.recompressor)
 	l.delta = delta.New(l.txn, l.files, l.recompressor)
 	l.auto = auto.New(l.txn, l.files, l.dedup, l.delta)
+	l.retention = retention.New(l.txn, l.files, l.snapshots)
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"strings"
 	"time"
@@ -21,10 +22,11 @@ type snapshotResult struct {
 	Inodes       int64     `json:"inodes"`
 	LogicalBytes int64     `json:"logical_bytes"`
 	OwnBytes     int64     `json:"own_bytes"`
+	Kind         string    `json:"kind"`
 }
 
 func snapshotResultOf(s api.Snapshot) snapshotResult {
-	return snapshotResult{string(s.Name), s.Time, s.Inodes, s.LogicalBytes, s.OwnBytes}
+	return snapshotResult{string(s.Name), s.Time, s.Inodes, s.LogicalBytes, s.OwnBytes, cmp.Or(s.Kind, "manual")}
 }
 
 // snapshotArgs are the checked arguments of a snapshot command.
@@ -37,7 +39,7 @@ type snapshotArgs struct {
 func snapshotCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "snapshot",
-		Short: "Create, list, restore and delete snapshots",
+		Short: "Create, schedule, compare, restore and delete snapshots",
 		Long: "A snapshot is a read-only copy of the whole volume at one instant. Its files are under MOUNTPOINT/.snapshots/NAME.\n" +
 			"Only root and the mount's owner can use snapshots.",
 		Example: "  gpufs snapshot create /mnt/x monday\n  cp /mnt/x/.snapshots/monday/notes /mnt/x/\n  gpufs snapshot delete /mnt/x monday",
@@ -58,6 +60,8 @@ func snapshotCommand() *cobra.Command {
 		snapshotDiffCommand(),
 		snapshotRestoreCommand(),
 		snapshotDeleteCommand(),
+		snapshotPruneCommand(),
+		snapshotScheduleCommand(),
 	)
 	return command
 }

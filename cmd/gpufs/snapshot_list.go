@@ -39,10 +39,10 @@ func listSnapshots(ctx context.Context, a snapshotArgs) error {
 	}
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	// Flush reports a failed write.
-	_, _ = fmt.Fprintln(table, "NAME\tTIME\tFILES\tDATA\tONLY HERE")
+	_, _ = fmt.Fprintln(table, "NAME\tTIME\tFILES\tDATA\tONLY HERE\tKIND")
 	for _, s := range results {
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\n",
-			human.Escape(s.Name), s.Time.Local().Format(time.DateTime), s.Inodes, human.Bytes(s.LogicalBytes), human.Bytes(s.OwnBytes))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\t%s\n",
+			human.Escape(s.Name), s.Time.Local().Format(time.DateTime), s.Inodes, human.Bytes(s.LogicalBytes), human.Bytes(s.OwnBytes), s.Kind)
 	}
 	return table.Flush()
 }

@@ -31,17 +31,18 @@ type stats struct {
 	// CommitTimedOut is set if the sizes are those of the last commit, because the store did not finish a new one in time.
 	CommitTimedOut bool `json:"commit_timed_out"`
 
-	Inodes       int64        `json:"inodes"`
-	Snapshots    int          `json:"snapshots"`
-	BlockSize    int          `json:"block_size"`
-	LogicalBytes int64        `json:"logical_bytes"`
-	StoredBytes  int64        `json:"stored_bytes"`
-	DiskBytes    int64        `json:"disk_bytes"`
-	ReserveBytes int64        `json:"reserve_bytes"`
-	FreeBytes    int64        `json:"free_bytes"`
-	HeldBytes    int64        `json:"held_bytes"`
-	Ratio        float64      `json:"ratio"`
-	MaxSize      maxSizeStats `json:"max_size"`
+	Inodes       int64         `json:"inodes"`
+	Snapshots    int           `json:"snapshots"`
+	BlockSize    int           `json:"block_size"`
+	LogicalBytes int64         `json:"logical_bytes"`
+	StoredBytes  int64         `json:"stored_bytes"`
+	DiskBytes    int64         `json:"disk_bytes"`
+	ReserveBytes int64         `json:"reserve_bytes"`
+	FreeBytes    int64         `json:"free_bytes"`
+	HeldBytes    int64         `json:"held_bytes"`
+	Ratio        float64       `json:"ratio"`
+	MaxSize      maxSizeStats  `json:"max_size"`
+	Schedule     scheduleStats `json:"schedule"`
 	// These need a scan of the index, and are left out if none was made.
 	CompressionRatio *float64    `json:"compression_ratio,omitempty"`
 	SnapshotBytes    *int64      `json:"snapshot_bytes,omitempty"`
@@ -141,6 +142,7 @@ func statsOf(s target.Stats) stats {
 		},
 	}
 	out.Health, out.Restarts = healthOf(s.Health), s.Restarts.WithAllCauses()
+	out.Schedule = scheduleStatsOf(s.Schedule)
 	if e.OnGPU {
 		out.Engine = "gpu"
 	}
@@ -307,6 +309,7 @@ func (s stats) print() {
 	} else if s.Snapshots > 0 {
 		printRow("snapshots", fmt.Sprintf("%d, whose data counts as stored", s.Snapshots))
 	}
+	s.Schedule.printRows()
 	if store.Location(s.Store).IsBucket() {
 		printRow("in bucket", human.Bytes(s.DiskBytes))
 	} else {

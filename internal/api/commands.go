@@ -157,6 +157,8 @@ type Snapshot struct {
 	LogicalBytes int64     `json:"logical_bytes"`
 	// OwnBytes is the stored data that deleting the snapshot would free.
 	OwnBytes int64 `json:"own_bytes"`
+	// Kind is "manual", "scheduled" or "copy". An older daemon has only manual snapshots, and leaves it out.
+	Kind string `json:"kind,omitempty"`
 }
 
 // SnapshotList holds the snapshots of a volume, the oldest first.

@@ -56,6 +56,7 @@ type Status struct {
 	Activity Activity `json:"activity"`
 	Engine   Engine   `json:"engine"`
 	MaxSize  MaxSize  `json:"max_size"`
+	Schedule Schedule `json:"schedule"`
 	// Health is also nil for an older daemon.
 	Health *Health `json:"health,omitempty"`
 }

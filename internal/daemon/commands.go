@@ -43,6 +43,9 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.DiffSnapshots, d.diffSnapshots)
 	handleOnVolume(d, api.CreateSnapshot, d.createSnapshot)
 	handleOnVolume(d, api.DeleteSnapshot, d.deleteSnapshot)
+	handleOnVolume(d, api.DeleteSnapshots, d.deleteSnapshots)
+	handleOnVolume(d, api.PruneSnapshots, d.pruneSnapshots)
+	handleOnVolume(d, api.SetSchedule, d.setSchedule)
 	handleOnVolume(d, api.SetMaxSize, d.setMaxSize)
 	handleOnVolume(d, api.ListFeatures, d.listFeatures)
 	handleOnVolume(d, api.EnableFeatures, d.enableFeatures)
@@ -97,6 +100,7 @@ func handleOnVolume[Args, Result any](d *daemon, command api.Command[Args, Resul
 var typedNames = map[string]string{
 	api.Measure.Name: "stats", api.Check.Name: "fsck", api.Hold.Name: "copy", api.DiffSnapshots.Name: "snapshot diff",
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
+	api.DeleteSnapshots.Name: "snapshot delete", api.PruneSnapshots.Name: "snapshot prune", api.SetSchedule.Name: "snapshot schedule",
 	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",
 }
 

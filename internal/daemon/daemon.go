@@ -73,6 +73,8 @@ type daemon struct {
 	// replaceableUntil is nil unless the last daemon or the supervisor has died.
 	replaceableUntil atomic.Pointer[time.Time]
 	storedCap        storedCap
+	// scheduleChanged wakes followSchedule.
+	scheduleChanged chan struct{}
 
 	// closed is closed once everything that can be stored is durable. closeErr and hasLoss are set before that.
 	closed   chan struct{}
@@ -84,7 +86,7 @@ func newDaemon(link *supervisor.Link) (_ *daemon, err error) {
 	d := &daemon{
 		user: os.Stderr, link: link, contents: newContentsCache(), closed: make(chan struct{}),
 		restores: make(chan *restoreRequest), handOvers: make(chan chan error), handedOver: make(chan struct{}),
-		transition: make(chan struct{}, 1),
+		transition: make(chan struct{}, 1), scheduleChanged: make(chan struct{}, 1),
 	}
 	if err := json.Unmarshal(link.State, &d.inherited); err != nil {
 		return nil, fmt.Errorf("cannot read what the supervisor says of the mount: %w", err)
@@ -127,6 +129,7 @@ func (d *daemon) run(ready func()) error {
 	warnings.Stop()
 	ready()
 	go d.restartWhenPoisoned()
+	go d.followSchedule()
 
 	d.closeErr = d.serve(signals)
 	if errors.Is(d.closeErr, errHandedOver) {

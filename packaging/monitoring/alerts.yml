@@ -73,6 +73,14 @@ groups:
         annotations:
           summary: 'Over 1% of the fsync calls in {{ $labels.mountpoint }} on {{ $labels.instance }} take more than 10 s. Check its disk or bucket.'
 
+      # The age of the last scheduled snapshot would not do, because none is taken while no file changes.
+      - alert: GpufsScheduleFailing
+        expr: gpufs_schedule_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The snapshot schedule of {{ $labels.mountpoint }} on {{ $labels.instance }} is failing. gpufs stats says why.'
+
       - alert: GpufsRestarted
         expr: increase(gpufs_restarts_total{cause!="requested"}[1h]) > 0
         labels: {severity: warning}

@@ -164,6 +164,19 @@ tests:
             exp_annotations:
               summary: 'Over 1% of the fsync calls in /bad on a take more than 10 s. Check its disk or bucket.'
 
+  - name: a schedule that fails once is not failing
+    interval: 1m
+    input_series:
+      - {series: 'gpufs_schedule_failing{instance="a", mountpoint="/bad"}', values: '1x15'}
+      - {series: 'gpufs_schedule_failing{instance="a", mountpoint="/good"}', values: '1 0x15'}
+    alert_rule_test:
+      - alertname: GpufsScheduleFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: 'The snapshot schedule of /bad on a is failing. gpufs stats says why.'
+
   - name: an upgrade is no crash
     interval: 1m
     input_series:

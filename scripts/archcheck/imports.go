@@ -41,7 +41,7 @@ var layers = []patterns{
 	{"gpu"},
 	{"internal/cuda/..."},
 	{"kernels"},
-	{"internal/policy", "internal/transfer", "internal/tensorfile"},
+	{"internal/policy", "internal/schedule", "internal/transfer", "internal/tensorfile"},
 	{"codec"},
 	{"internal/features", "internal/kept", "internal/quota"},
 	{"internal/api"},

@@ -24,7 +24,7 @@ var restrictions = []restriction{
 	{
 		pkg: "index", receiver: "Batch", owner: "internal/txn", purpose: changesCounts,
 		methods: []string{
-			"SetMapPage", "SetTotals", "SetSegment", "SetSnapshot", "DeleteSnapshot", "BlockTable", "StagedTable",
+			"SetMapPage", "SetTotals", "SetSegment", "SetSnapshot", "SetSetting", "DeleteSnapshot", "BlockTable", "StagedTable",
 			"Preserve", "Restore", "Drop", "DropStaged", "Exclude", "MatchTree", "SetLinkCount", "SetReview",
 		},
 	},

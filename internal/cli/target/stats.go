@@ -22,7 +22,7 @@ const (
 	scanTimeoutWhenStalled = time.Second
 )
 
-// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage and MaxSize.
+// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage, MaxSize and Schedule.
 type Stats struct {
 	api.Status
 	// Contents is nil if the index could not be scanned in time.
@@ -42,6 +42,7 @@ func (t Target) Stats(ctx context.Context) (stats Stats, err error) {
 		return o.WithVolume(func(v *volume.Volume) error {
 			usage, err := v.Usage()
 			stats.Store, stats.Usage = api.Text(t.Store), toapi.Usage(usage)
+			stats.Schedule = offlineSchedule(v)
 			if stats.MaxSize.Stored > 0 {
 				stats.Usage.FreeBytes = min(usage.FreeBytes, max(stats.MaxSize.Stored-usage.DiskBytes, 0))
 			}

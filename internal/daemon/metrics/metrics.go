@@ -54,6 +54,7 @@ func metricsOf(s api.Status) (p page) {
 	p.flag("failed", "1 if the mount has turned read-only because its store cannot be written, or if a follower has stopped following.", s.Failure != "")
 	p.gauge("inodes", "Number of files and directories.", u.Inodes)
 	p.gauge("snapshots", "Number of snapshots.", int64(u.Snapshots))
+	p.addSchedule(s.Schedule)
 	p.gauge("logical_bytes", "Size of the files' data before compression, without holes.", u.LogicalBytes)
 	p.gauge("stored_bytes", "Size of the data of the files and the snapshots, after compression.", u.StoredBytes)
 	p.gauge("disk_bytes", "Total space that the store occupies.", u.DiskBytes)

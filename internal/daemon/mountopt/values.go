@@ -75,7 +75,7 @@ func parseDuration(to *time.Duration, value string, minDuration time.Duration) e
 	if strings.Trim(value, "0123456789.") == "" {
 		value += "s"
 	}
-	duration, err := time.ParseDuration(strings.NewReplacer("min", "m", "sec", "s", " ", "").Replace(value))
+	duration, err := human.ParseDuration(strings.TrimPrefix(strings.ReplaceAll(value, " ", ""), "+"))
 	if err != nil {
 		return errors.New("that is not a time; use one such as 30s, 15m or 2h")
 	}

@@ -69,7 +69,7 @@ func Outcome(o volume.Outcome) api.Outcome {
 
 // Snapshot converts the description of a snapshot.
 func Snapshot(s volume.SnapshotInfo) api.Snapshot {
-	return api.Snapshot{Name: api.Text(s.Name), Time: s.Time, Inodes: s.Inodes, LogicalBytes: s.LogicalBytes, OwnBytes: s.OwnBytes}
+	return api.Snapshot{Name: api.Text(s.Name), Time: s.Time, Inodes: s.Inodes, LogicalBytes: s.LogicalBytes, OwnBytes: s.OwnBytes, Kind: s.Kind}
 }
 
 // SnapshotList converts a list of snapshots.

@@ -55,6 +55,9 @@ func (a *audit) run(keepGoing func() error) (err error) {
 	if err != nil {
 		return err
 	}
+	if err := a.retention(); err != nil {
+		return err
+	}
 	if err := a.history(); err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/jobs"
@@ -45,7 +46,7 @@ func (j *Job) BeginRestore(ctx context.Context, files *vfs.FS, name string) (und
 	if err := j.txn.Sync(ctx); err != nil {
 		return undo, err
 	}
-	undoName := j.unusedName("before-restore-")
+	undoName := j.unusedName("before-restore-", time.Now())
 	err = j.txn.Commit(ctx, func(e *txn.Edit) error {
 		undo = infoOf(e.BeginRestore(s, undoName))
 		return nil

@@ -52,10 +52,11 @@ type Info struct {
 	Time                 time.Time
 	Inodes, LogicalBytes int64
 	OwnBytes             int64
+	Kind                 string
 }
 
 func infoOf(s *txn.Snapshot) Info {
-	return Info{Name: s.Name, Time: s.Time, Inodes: s.Inodes, LogicalBytes: s.DataBytes}
+	return Info{Name: s.Name, Time: s.Time, Inodes: s.Inodes, LogicalBytes: s.DataBytes, Kind: s.Kind.String()}
 }
 
 // List describes the snapshots as of the last commit, the oldest first.
@@ -99,8 +100,8 @@ func CheckName(name string) error {
 }
 
 // unusedName returns a prefix followed by the time, and by a number if that is taken.
-func (j *Job) unusedName(prefix string) string {
-	stem := prefix + time.Now().UTC().Format("20060102T150405Z")
+func (j *Job) unusedName(prefix string, now time.Time) string {
+	stem := prefix + now.UTC().Format("20060102T150405Z")
 	name := stem
 	for n := 2; j.txn.State().Snapshots.Named(name) != nil; n++ {
 		name = fmt.Sprintf("%s-%d", stem, n)
@@ -109,13 +110,26 @@ func (j *Job) unusedName(prefix string) string {
 }
 
 // Create makes a snapshot that has every change made before the call. An empty name stands for the current time.
-func (j *Job) Create(ctx context.Context, name string) (info Info, err error) {
+func (j *Job) Create(ctx context.Context, name string) (Info, error) {
+	return j.create(ctx, name, index.Manual, time.Now)
+}
+
+// CreateScheduled is Create for the schedule. It returns the name. The store must have the feature `retention`.
+func (j *Job) CreateScheduled(ctx context.Context, now time.Time) (string, error) {
+	info, err := j.create(ctx, j.ScheduledName(now), index.Scheduled, func() time.Time { return now })
+	return info.Name, err
+}
+
+// ScheduledName returns the name that CreateScheduled would choose.
+func (j *Job) ScheduledName(now time.Time) string { return j.unusedName("auto-", now) }
+
+func (j *Job) create(ctx context.Context, name string, kind index.SnapshotKind, clock func() time.Time) (info Info, err error) {
 	if err := j.listing.Lock(ctx); err != nil {
 		return info, err
 	}
 	defer j.listing.Unlock()
 	if name == "" {
-		name = j.unusedName("")
+		name = j.unusedName("", clock())
 	}
 	if err := CheckName(name); err != nil {
 		return info, err
@@ -129,7 +143,7 @@ func (j *Job) Create(ctx context.Context, name string) (info Info, err error) {
 	}
 	defer release()
 	err = j.txn.Commit(ctx, func(e *txn.Edit) error {
-		s, err := e.AddSnapshot(name)
+		s, err := e.AddSnapshotOfKind(name, kind, clock())
 		if err == nil {
 			info = infoOf(s)
 		}

@@ -1,0 +1,35 @@
+package private
+
+import (
+	"time"
+
+	"github.com/gpufs/gpufs/internal/jobs"
+	"github.com/gpufs/gpufs/internal/jobs/retention"
+)
+
+// Package retention documents these types.
+type (
+	ScheduleStatus  = retention.Status
+	ScheduleOutcome = retention.Outcome
+	PruneRule       = retention.PruneRule
+	Deletion        = retention.Deletion
+)
+
+// Retention has the operations of the snapshot schedule and of prune. The periods of the schedule are those of the time zone
+// of now. A volume never runs its schedule by itself.
+type Retention interface {
+	// Schedule describes the schedule. It never waits for a commit or for the store.
+	Schedule() ScheduleStatus
+	// ChangeSchedule stores a change such as "daily=7" or "off". Keys that it does not name keep their values.
+	ChangeSchedule(change string) error
+	// PreviewSchedule returns what ChangeSchedule and then RunSchedule would do.
+	PreviewSchedule(change string, now time.Time) (ScheduleOutcome, error)
+	// ScheduleIsDue reports whether RunSchedule has anything to look at. It is cheap.
+	ScheduleIsDue(now time.Time) bool
+	// RunSchedule takes the snapshot that is due, and deletes the scheduled ones that have expired or must go for lack of space.
+	RunSchedule(now time.Time) (ScheduleOutcome, error)
+	// PruneSnapshots deletes the snapshots that a rule selects. With dryRun it only says what they would free.
+	PruneSnapshots(rule PruneRule, dryRun bool, progress jobs.Progress) (Deletion, error)
+	// SnapshotNames lists the names of the snapshots, the oldest first. It never waits.
+	SnapshotNames() []string
+}
