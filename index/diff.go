@@ -113,7 +113,7 @@ func (b *Batch) matchTree(other Reader, each func(change) error) error {
 			return err
 		}
 	}
-	return nil
+	return own.matchQuotas(other, each)
 }
 
 // checkCanHold returns an error unless this binary knows the features and tables of a source, and r has those features.

@@ -156,6 +156,8 @@ func decodeAny(c change) (err error) {
 		_, err = decodeSnapshot(c, 0)
 	case tableSettings:
 		_, err = decodeSetting(c)
+	case tableUsage, tableLimits:
+		err = decodeQuotaRecord(c)
 	case tableSegments:
 		_, err = decodeSegment(c)
 	case tableTotals:
@@ -168,7 +170,7 @@ func decodeAny(c change) (err error) {
 	return err
 }
 
-var unversionedTables = [...]key{tableBlocks, tableStaged, tableLinks, tableReviews, tableSettings, tableChanges, tableSnapshots, tableSegments}
+var unversionedTables = [...]key{tableBlocks, tableStaged, tableLinks, tableReviews, tableSettings, tableChanges, tableSnapshots, tableSegments, tableUsage, tableLimits}
 
 // checkTable returns a features.ErrUnknown unless the key belongs to a table that this binary knows.
 func checkTable(k key) error {

@@ -27,12 +27,12 @@ func unknownRecords() map[string]change {
 	}
 	inode := tableInodes.with(1)
 	return map[string]change{
-		`table "q"`:                      {"q1", newValue(0)},
+		`table "z"`:                      {"z1", newValue(0)},
 		`table "A"`:                      {"A1", newValue(0)},
 		`table "r"`:                      {historyKey("r1", 2), newValue(1)},
 		`the record "tx"`:                {"tx", newValue(0)},
-		"the field with tag 2 in":        withTag(inode, 2),
-		"the field with tag 3 in":        withTag(tableInodes.with(2), 3),
+		"the field with tag 22 in":       withTag(inode, 22),
+		"the field with tag 23 in":       withTag(tableInodes.with(2), 23),
 		"the field with tag 4 in":        withTag(nameKey(1, "name"), 4),
 		"the field with tag 5 in":        withTag(tableListing.with(1).with(3), 5),
 		"the field with tag 6 in":        withTag(tableOrphans.with(1), 6),

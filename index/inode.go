@@ -30,6 +30,8 @@ type Inode struct {
 	// ParentOffset is the offset of the name that it last got, or zero. That name may be gone, so this is only a hint. It must
 	// be zero unless the store has the feature change-lists.
 	ParentOffset uint64
+	// Quota is the innermost directory above the inode that has a quota, or zero. It needs the feature quotas.
+	Quota Ino
 }
 
 // InodeFlags are the flags that chattr sets. They have the values of Linux's FS_IMMUTABLE_FL and FS_APPEND_FL.
@@ -68,6 +70,9 @@ func (n *Inode) encode(birth uint64) []byte {
 	if n.Flags != 0 {
 		w = w.tagged(tagInodeFlags, encoder{}.uint(uint64(n.Flags)))
 	}
+	if n.Quota != 0 {
+		w = w.tagged(tagInodeQuota, encoder{}.uint(uint64(n.Quota)))
+	}
 	if n.ParentOffset != 0 {
 		var field [binary.MaxVarintLen64]byte
 		w = w.tagged(tagInodeParentOffset, encoder(field[:0]).uint(n.ParentOffset))
@@ -87,6 +92,10 @@ func decodeInode(c change) (Inode, error) {
 	n.Size, n.DataBytes, n.StoredBytes, n.XattrListBytes = d.size(), d.size(), d.size(), d.size()
 	n.Parent, n.LastOffset, n.Target = Ino(d.uint()), d.uint(), d.text()
 	d.tagged(func(tag uint64, field *decoder) bool {
+		if tag == tagInodeQuota {
+			n.Quota = Ino(field.uint())
+			return true
+		}
 		if tag == tagInodeParentOffset {
 			n.ParentOffset = field.uint()
 			return true
@@ -117,8 +126,11 @@ func (r Reader) Inode(ino Ino) (Inode, bool, error) {
 }
 
 // Inodes lists all inodes.
-func (r Reader) Inodes(each func(Ino, Inode) error) error {
-	return r.scanNumbered(tableInodes, 0, maxNumber, func(ino uint64, c change) error {
+func (r Reader) Inodes(each func(Ino, Inode) error) error { return r.InodesFrom(0, each) }
+
+// InodesFrom lists the inodes from a number on.
+func (r Reader) InodesFrom(first Ino, each func(Ino, Inode) error) error {
+	return r.scanNumbered(tableInodes, uint64(first), maxNumber, func(ino uint64, c change) error {
 		n, err := decodeInode(c)
 		if err := r.skipUnknown(err); err != nil {
 			return err

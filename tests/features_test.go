@@ -272,7 +272,7 @@ func TestFutureFeaturesAreNamed(t *testing.T) {
 
 		m = newStore()
 		m.withOneFile().enableFutureFeature(futureReadCompatible)
-		m.appendCommit(map[string]string{"q1": "\x00"})
+		m.appendCommit(map[string]string{"z1": "\x00"})
 		m.addFutureFile(futureField)
 		before = m.storeState()
 		m.requireNamed("the feature colours", m.demandingCommands()...)
@@ -291,7 +291,7 @@ func TestFutureFeaturesAreNamed(t *testing.T) {
 func TestFutureTablesAndFieldsAreNamed(t *testing.T) {
 	onEachKindOfStore(t, func(_ *testing.T, newStore func(...string) *mount) {
 		for what, records := range map[string]map[string]string{
-			`table "q"`:            {"q1": "\x00"},
+			`table "z"`:            {"z1": "\x00"},
 			"the field with tag 7": {futureInodeKey: futureInode + futureField},
 			"the inode flags 0x40": {futureInodeKey: futureInode + "\x01\x01\x40"},
 		} {
@@ -312,7 +312,7 @@ func TestFutureCommitsStopAFollower(t *testing.T) {
 	}
 	for what, write := range map[string]func(*mount){
 		"the feature holograms": func(m *mount) { m.enableFutureFeature(futureIncompatible) },
-		`table "q"`:             func(m *mount) { m.appendCommit(map[string]string{"q1": "\x00"}) },
+		`table "z"`:             func(m *mount) { m.appendCommit(map[string]string{"z1": "\x00"}) },
 		"the field with tag 7":  func(m *mount) { m.addFutureFile(futureField) },
 	} {
 		writer, follower := follow()

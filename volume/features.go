@@ -14,6 +14,9 @@ func (v privateVolume) EnableFeatures(wanted features.Set) error {
 	if err != nil {
 		return publicError(err)
 	}
+	if err := v.scheduler.Do(v.ctx, jobs.Quota, v.files.CountInodes); err != nil {
+		return publicError(err)
+	}
 	return publicError(v.scheduler.Do(v.ctx, jobs.Snapshot, v.snapshots.FillChangeLists))
 }
 

@@ -40,9 +40,10 @@ type Options struct {
 	Poll time.Duration
 
 	// These are for tests. manual turns off commits and jobs in the background, and makes jobs take small steps, so that a
-	// test chooses every moment. The other two are those of vfs.Options.
+	// test chooses every moment. The others are steps of vfs.Options.
 	manual                 bool
 	eraseStep, reclaimStep int64
+	quotaStep              int
 }
 
 func (o *Options) forTxn() txn.Options {
@@ -82,7 +83,7 @@ type layers struct {
 	retention    *retention.Job
 
 	// Only a writer has these.
-	maintenance, reclaiming, freeingBases *jobs.Task
+	maintenance, reclaiming, freeingBases, counting *jobs.Task
 	// Only a follower has this.
 	follower *follow.Follower
 }
@@ -129,6 +130,7 @@ func open(store Store, options Options, recovery txn.Options) (*Volume, error) {
 // addFileLayer completes what every kind of volume has.
 func (l *layers) addFileLayer(options Options) (err error) {
 	l.files, err = vfs.New(l.txn, vfs.Options{
+		CountStep: options.quotaStep, LabelStep: options.quotaStep,
 		Setting: options.Setting, Snapshot: options.Snapshot, EraseStep: options.eraseStep, ReclaimStep: options.reclaimStep,
 		LargeFileDeleted: func() { l.reclaiming.Wake(0) }, FilesPending: func() { l.auto.Wake() },
 	})

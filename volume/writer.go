@@ -37,6 +37,7 @@ func (l *layers) startWriter(options Options, rebuiltIndex bool) error {
 	if !options.manual {
 		l.maintenance = l.scheduler.NewTask(jobs.Maintenance, l.maintain)
 		l.reclaiming = l.scheduler.NewTask(jobs.Reclaim, l.reclaimDeleted)
+		l.counting = l.scheduler.NewTask(jobs.Quota, l.finishQuotaWork)
 		l.freeingBases = l.scheduler.NewTask(jobs.FreeBases, l.freeBases)
 	}
 	l.txn.Attach(txn.Hooks{Files: l.files, AfterCommit: l.wakeMaintenance, MakeRoom: l.makeRoom})
@@ -51,6 +52,7 @@ func (l *layers) startWriter(options Options, rebuiltIndex bool) error {
 	if !options.manual {
 		l.auto.Start(l.scheduler)
 	}
+	l.resumeQuotaWork()
 	defer l.wakeMaintenance()
 	return l.files.ReclaimIndexedOrphans(ctx)
 }
@@ -80,6 +82,7 @@ func (l *layers) maintain(ctx context.Context) {
 		l.freeingBases.Wake(strandedDelay)
 	}
 	l.auto.Resume()
+	l.resumeQuotaWork()
 	// Writers that are still busy would only make the reserve grow again.
 	if l.txn.IsIdle() {
 		l.txn.Claims.FitReserve()

@@ -78,6 +78,7 @@ var known = map[Feature]string{
 	FileFlags:   "immutable and append-only files (chattr +i and +a)",
 	Floats:      "a smaller and faster codec for model weights and other floating-point numbers",
 	Deltas:      "files stored as differences from similar files (gpufs delta)",
+	Quotas:      "limits on the bytes and files of a user, a group or a directory (gpufs quota)",
 	IntentLog:   "a faster fsync after small writes, in a folder",
 	ChangeLists: "comparing and deleting snapshots in time that grows only with the changes",
 	Retention:   "scheduled snapshots (gpufs snapshot schedule) and backups that keep earlier copies (gpufs copy --keep)",
@@ -158,7 +159,7 @@ func Missing(f Feature, mountpoint string) error {
 // Its text is the cure, so it ends the message that wraps it.
 var ErrUnknown = errors.New("install a newer gpufs")
 
-// Unknown returns an ErrUnknown that names a part of the format, such as `table "q"`.
+// Unknown returns an ErrUnknown that names a part of the format, such as `table "z"`.
 func Unknown(what string) error {
 	return fmt.Errorf("the store uses %s, which this gpufs does not know; %w", what, ErrUnknown)
 }

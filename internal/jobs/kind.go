@@ -14,6 +14,7 @@ const (
 	FreeBases
 	Maintenance
 	Measure
+	Quota
 	Reclaim
 	Recompress
 	Snapshot
@@ -23,7 +24,8 @@ const (
 // kindNames are labels of metrics, so they never change.
 var kindNames = [kinds]string{
 	Auto: "auto", Check: "fsck", Compact: "compact", Dedup: "dedup", Delta: "delta", Follow: "follow", FreeBases: "free_bases",
-	Maintenance: "maintenance", Measure: "measure", Reclaim: "reclaim", Recompress: "recompress", Snapshot: "snapshot",
+	Maintenance: "maintenance", Measure: "measure", Quota: "quota",
+	Reclaim: "reclaim", Recompress: "recompress", Snapshot: "snapshot",
 }
 
 // count counts a job as running until the returned function is called.

@@ -31,6 +31,8 @@ type Change = snapshots.Change
 // Volume has the private operations of a volume.Volume. They return the same kinds of errors as its public ones.
 type Volume interface {
 	Retention
+	Quotas
+
 	// Health says whether the volume keeps up with its work. It never waits for a commit or for the store.
 	Health() Health
 	// Contents reads the record of every block and, if there are snapshots, every live block map. It returns an earlier result

@@ -65,3 +65,14 @@ type Status struct {
 	// Counting is set while existing files are still being counted, so that Used may be too low.
 	Counting bool
 }
+
+// AppliedTo returns the limits that result from the change.
+func (c Change) AppliedTo(limit Amount) Amount {
+	if c.Bytes != nil {
+		limit.Bytes = *c.Bytes
+	}
+	if c.Files != nil {
+		limit.Files = *c.Files
+	}
+	return limit
+}

@@ -137,7 +137,7 @@ func (p *parser) inode(op *Op) {
 	op.Inode = index.Inode{
 		Mode: f.mode, Links: f.links, UID: f.uid, GID: f.gid, Device: f.device, Size: f.size, XattrListBytes: f.xattrListBytes,
 		Parent: f.parent, LastOffset: f.lastOffset, Flags: f.flags, Target: p.text(),
-		ParentOffset: f.parentOffset,
+		ParentOffset: f.parentOffset, Quota: f.quota,
 	}
 	for i, t := range timesOf(&op.Inode) {
 		*t = time.Unix(f.seconds[i], int64(f.nanoseconds[i]))

@@ -77,7 +77,7 @@ func (r *Record) Inode(ino index.Ino, n *index.Inode, deleted, reclaiming bool) 
 		return
 	}
 	fixed := fixedInode{
-		ino: ino, parent: n.Parent, size: n.Size, xattrListBytes: n.XattrListBytes, lastOffset: n.LastOffset,
+		ino: ino, parent: n.Parent, quota: n.Quota, size: n.Size, xattrListBytes: n.XattrListBytes, lastOffset: n.LastOffset,
 		mode: n.Mode, links: n.Links, uid: n.UID, gid: n.GID, device: n.Device, flags: n.Flags, parentOffset: n.ParentOffset,
 	}
 	for i, t := range timesOf(n) {
@@ -91,7 +91,7 @@ func (r *Record) Inode(ino index.Ino, n *index.Inode, deleted, reclaiming bool) 
 // fixedInode is copied into a record as it lies in memory. Nearly every change has an inode, and encoding each field would double
 // the cost of a record.
 type fixedInode struct {
-	ino, parent                   index.Ino
+	ino, parent, quota            index.Ino
 	size, xattrListBytes          int64
 	lastOffset, parentOffset      uint64
 	seconds                       [4]int64

@@ -23,6 +23,7 @@ type Edit struct {
 	changedSegments map[uint64]bool
 	commit          uint64
 	links           linkChanges
+	usage           usageEdit
 	// nextEpoch is the epoch that takes changes while this commit runs.
 	nextEpoch *Epoch
 }
@@ -31,7 +32,7 @@ func (m *Manager) applyEdits(epoch *Epoch, files []FileEdit, more func(*Edit) er
 	e := &Edit{
 		state: &m.state, generation: epoch.number + m.state.Lead, newestSnapshot: m.state.Snapshots.Newest(),
 		reader: m.Index.Reader, batch: epoch.batch, blocks: epoch.batch.BlockTable(),
-		changedSegments: map[uint64]bool{}, commit: epoch.number, nextEpoch: m.epoch,
+		changedSegments: map[uint64]bool{}, commit: epoch.number, nextEpoch: m.epoch, usage: newUsageEdit(),
 	}
 	e.keepChangeLists()
 	if err := e.applyFiles(files); err != nil {
@@ -45,6 +46,9 @@ func (m *Manager) applyEdits(epoch *Epoch, files []FileEdit, more func(*Edit) er
 	e.blocks.Save()
 	e.saveSegments()
 	if err := e.saveLinks(); err != nil {
+		return err
+	}
+	if err := e.saveUsage(m.ledger); err != nil {
 		return err
 	}
 	e.batch.SetTotals(e.state.Totals)

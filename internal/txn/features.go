@@ -92,6 +92,9 @@ func (e *Edit) setFeatures(all features.Set) {
 	if all.Without(e.state.Features).Has(features.ChangeLists) {
 		e.batch.BeginChangeLists(len(e.state.Snapshots) > 0 || e.state.Sweeping)
 	}
+	if all.Without(e.state.Features).Has(features.Quotas) && e.state.LastIno > 0 {
+		e.setQuotaWork(index.QuotaWork{Uncounted: Root})
+	}
 	if all != e.state.Features {
 		e.state.Features = all
 		e.batch.SetFeatures(index.Features(all))

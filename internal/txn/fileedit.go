@@ -101,8 +101,14 @@ func (e *Edit) applyFile(f *FileEdit) error {
 	if f.IsOrphan() != f.WasOrphan {
 		e.batch.SetOrphan(f.Ino, f.IsOrphan())
 	}
+	if f.WasIndexed {
+		if err := e.discharge(f.Ino); err != nil {
+			return err
+		}
+	}
 	switch {
 	case !f.Deleted:
+		e.chargesFor(f.Ino).Add(&f.Inode)
 		e.batch.SetInode(f.Ino, &f.Inode)
 		if !f.WasIndexed {
 			e.state.Inodes++

@@ -9,6 +9,7 @@ import (
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/quota"
 	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/wait"
@@ -57,6 +58,8 @@ type Manager struct {
 
 	options Options
 	hooks   Hooks
+	// ledger is nil until OpenLedger.
+	ledger *quota.Ledger
 
 	// The package comment describes these locks.
 	enabling, flushing, committing wait.Mutex
@@ -89,7 +92,8 @@ type State struct {
 	index.Totals
 	Snapshots Snapshots
 	// Features are the format features that the log lists.
-	Features features.Set
+	Features  features.Set
+	QuotaWork index.QuotaWork
 }
 
 // committedState holds the totals, the snapshots and the live bytes of each segment. The commit lock guards it; readers
@@ -111,6 +115,10 @@ func (s *committedState) load(x *index.Index) (err error) {
 		return err
 	}
 	s.Features, err = loggedFeatures(x.Reader)
+	if err != nil {
+		return err
+	}
+	s.QuotaWork, err = x.QuotaWork()
 	if err != nil {
 		return err
 	}

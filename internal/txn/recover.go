@@ -153,6 +153,9 @@ func checkMountable(x *index.Index) error {
 	if err := new(committedState).load(x); err != nil {
 		return err
 	}
+	if _, err := ReadLedger(x.Reader); err != nil {
+		return err
+	}
 	return x.Orphans(func(ino index.Ino) error {
 		_, _, err := x.Inode(ino)
 		return err

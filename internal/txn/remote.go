@@ -8,7 +8,7 @@ import (
 
 // ApplyRemote applies a commit that another machine has made. Only a follower calls it, one commit at a time. A follower
 // makes no commits of its own, so the commit lock is not needed.
-func (m *Manager) ApplyRemote(commit uint64, parts [][]byte, touched index.Touched) error {
+func (m *Manager) ApplyRemote(commit uint64, parts [][]byte, touched index.Touched) (err error) {
 	if err := m.Index.Replay(commit, parts...); err != nil {
 		return err
 	}
@@ -20,6 +20,10 @@ func (m *Manager) ApplyRemote(commit uint64, parts [][]byte, touched index.Touch
 		if err := m.reloadFeatures(); err != nil {
 			return err
 		}
+	}
+	m.state.QuotaWork, err = m.Index.QuotaWork()
+	if err != nil {
+		return err
 	}
 	if touched.Snapshots {
 		return m.reloadSnapshots()

@@ -117,7 +117,9 @@ func (e *Edit) BeginRestore(s *Snapshot, undoName string) (undo *Snapshot) {
 // RestoreRecord puts a snapshot's record in the live tree. The page that it replaces keeps its references, since the
 // snapshot from BeginRestore has that page.
 func (e *Edit) RestoreRecord(record index.Record) error {
-	e.batch.Restore(record)
+	if err := e.restoreCharged(record); err != nil {
+		return err
+	}
 	return e.changeCountsOfRecord(record, +1)
 }
 
@@ -126,5 +128,6 @@ func (e *Edit) RestoreRecord(record index.Record) error {
 func (e *Edit) EndRestore(s *Snapshot) {
 	e.state.Inodes, e.state.DataBytes = s.Inodes, s.DataBytes
 	e.state.Restoring = 0
+	e.relabelAfterRestore(s)
 	e.state.Recounting = true
 }

@@ -86,8 +86,11 @@ func (fs *FS) restoreAllocation(r allocatedRange) error {
 		return err
 	}
 	claimed, err := fs.claimPages(context.Background(), r.ino, holes)
-	marked := fs.allocations.mark(r.ino, holes, r.end, claimed)
-	fs.countPreallocated(marked)
+	n.mu.Lock()
+	fs.openCharge(n)
+	marked := fs.markAllocated(n, holes, r.end, claimed)
+	fs.recharge(n)
+	n.mu.Unlock()
 	fs.releasePageClaims(claimed - marked)
 	return err
 }
@@ -129,6 +132,10 @@ func (f *File) Allocate(ctx context.Context, offset, length int64, grow bool) er
 	if err != nil {
 		return err
 	}
+	needed := func() (int64, error) { return fs.allocations.unmarkedBytes(n.ino, holes), nil }
+	if err := fs.checkRoom(ctx, n, needed); err != nil {
+		return err
+	}
 	claimed, err := fs.claimPages(ctx, n.ino, holes)
 	if err != nil {
 		return err
@@ -138,13 +145,15 @@ func (f *File) Allocate(ctx context.Context, offset, length int64, grow bool) er
 		if err := checkMutable(n.inode.Flags); err != nil {
 			return err
 		}
+		if err := c.admitBytes(n, claimed*pageSize); err != nil {
+			return err
+		}
 		c.markModified(n)
 		c.completes(n.ino)
 		if grow {
 			n.inode.Size = max(n.inode.Size, end)
 		}
-		marked = fs.allocations.mark(n.ino, holes, end, claimed)
-		fs.countPreallocated(marked)
+		marked = fs.markAllocated(n, holes, end, claimed)
 		return nil
 	})
 	fs.releasePageClaims(claimed - marked)
@@ -153,6 +162,14 @@ func (f *File) Allocate(ctx context.Context, offset, length int64, grow bool) er
 		fs.txn.Claims.FitReserve()
 	}
 	return err
+}
+
+// markAllocated preallocates up to maxPages of a locked node's holes, and returns how many that is.
+func (fs *FS) markAllocated(n *node, holes []pageRange, end, maxPages int64) (marked int64) {
+	marked = fs.allocations.mark(n.ino, holes, end, maxPages)
+	fs.countPreallocated(marked)
+	n.allocatedBytes += marked * pageSize
+	return marked
 }
 
 // holesOf returns the pages of a range that have no data.
@@ -223,11 +240,12 @@ func (fs *FS) countPreallocated(change int64) {
 
 // releaseAllocation ends the preallocation of the pages whose last byte lies in a range that was written or erased. It returns
 // their size.
-func (c change) releaseAllocation(ino Ino, offset, end int64) (bytes int64) {
-	if c.allocations.pages.Load() == 0 {
+func (c change) releaseAllocation(n *node, offset, end int64) (bytes int64) {
+	if n.allocatedBytes == 0 {
 		return 0
 	}
-	released := c.allocations.release(ino, offset, end)
+	released := c.allocations.release(n.ino, offset, end)
+	n.allocatedBytes -= released * pageSize
 	c.countPreallocated(-released)
 	c.txn.Claims.ReleasePayloads(released * pageClaim)
 	c.epoch.KeepClaim(released * c.recordClaimPerPage())
@@ -287,6 +305,23 @@ func (all *allocations) countMarked(ino Ino, ranges ...pageRange) (marked int64)
 	return marked
 }
 
+// unmarkedBytes returns the size of the pages in some ranges that are not preallocated for a file.
+func (all *allocations) unmarkedBytes(ino Ino, ranges []pageRange) int64 {
+	pages := -all.countMarked(ino, ranges...)
+	for _, r := range ranges {
+		pages += r.end - r.first
+	}
+	return min(pages, MaxFileSize/pageSize) * pageSize
+}
+
+// bytesWithin returns how many bytes of a range lie in pages that are preallocated for a file.
+func (all *allocations) bytesWithin(ino Ino, offset, end int64) int64 {
+	pages := pagesOf(offset, end)
+	first, last := pageRange{pages.first, pages.first + 1}, pageRange{pages.end - 1, pages.end}
+	return all.countMarked(ino, pages)*pageSize -
+		all.countMarked(ino, first)*(offset%pageSize) - all.countMarked(ino, last)*(pages.end*pageSize-end)
+}
+
 // mark marks the pages of the holes as preallocated, up to maxPages of them, and returns how many it has marked.
 func (all *allocations) mark(ino Ino, holes []pageRange, end, maxPages int64) (added int64) {
 	if maxPages == 0 {
@@ -329,11 +364,17 @@ func (all *allocations) covers(ino Ino, offset, end int64) bool {
 }
 
 // claimOf returns the whole claim that is preallocated for a file.
-func (all *allocations) claimOf(ino Ino) (bytes int64) {
+func (all *allocations) claimOf(ino Ino) int64 { return all.bytesOf(ino) / pageSize * pageClaim }
+
+// bytesOf returns the size of the pages that are preallocated for a file.
+func (all *allocations) bytesOf(ino Ino) int64 {
+	if all.pages.Load() == 0 {
+		return 0
+	}
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if a := all.files[ino]; a != nil {
-		return a.pages * pageClaim
+		return a.pages * pageSize
 	}
 	return 0
 }

@@ -123,6 +123,9 @@ func (c change) applyAttr(n *node, wanted AttrChange, p *partialBlocks) (err err
 			return err
 		}
 	}
+	if err := c.admitOwner(n, wanted.UID, wanted.GID); err != nil {
+		return err
+	}
 	if wanted.Size != nil {
 		if err := c.erase(n, *wanted.Size, MaxFileSize, p); err != nil {
 			return err

@@ -36,6 +36,7 @@ type dirtySet struct {
 type frozenNode struct {
 	node                *node
 	inode               index.Inode
+	logicalBytes        int64
 	layer               *layer
 	deleted, reclaiming bool
 	blocks              []numberedBlock // those of the layer, in order; dirtySet.sort sets it
@@ -53,7 +54,9 @@ func (fs *FS) Freeze() txn.FrozenFiles {
 		n.mu.Lock()
 		fs.writeback.submit(n.dirty.openBlocks()...)
 		n.frozen, n.dirty, n.dirtyIn = n.dirty, nil, nil
-		set.frozen[i] = frozenNode{node: n, inode: n.inode, layer: n.frozen, deleted: n.deleted, reclaiming: n.reclaiming}
+		set.frozen[i] = frozenNode{
+			node: n, inode: n.inode, logicalBytes: n.logicalBytes, layer: n.frozen, deleted: n.deleted, reclaiming: n.reclaiming,
+		}
 		n.mu.Unlock()
 	}
 	return set
@@ -144,6 +147,9 @@ func (set *dirtySet) Finish(edits []txn.FileEdit) {
 		n.frozen = nil
 		n.mappedBlocks = blocksIn(edit.Inode.Size, fs.blockSize)
 		n.inode.DataBytes, n.inode.StoredBytes = edit.Inode.DataBytes, edit.Inode.StoredBytes
+		fs.openCharge(n)
+		n.logicalBytes += edit.Inode.DataBytes - f.logicalBytes
+		fs.recharge(n)
 		n.mu.Unlock()
 		fs.nodes.unpin(n)
 		if resized && f.layer != nil && f.layer.needsKernelInvalidation && onResize != nil {

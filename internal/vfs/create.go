@@ -33,7 +33,7 @@ func (fs *FS) Create(ctx context.Context, dir Ino, name string, file NewFile) (a
 		case FileType(file.Mode) == syscall.S_IFDIR && d.dir.current().Links >= MaxLinks:
 			return errno.TooManyLinks
 		}
-		n, err := c.addInode(d.dir, file, 1)
+		n, err := c.addInode(d.dir, d.label, file, 1)
 		if err != nil {
 			return err
 		}
@@ -53,7 +53,11 @@ func (fs *FS) CreateUnnamed(ctx context.Context, dir Ino, file NewFile) (attr At
 		if err != nil {
 			return err
 		}
-		n, err := c.addInode(parent, file, 0)
+		label, err := c.labelIn(parent)
+		if err != nil {
+			return err
+		}
+		n, err := c.addInode(parent, label, file, 0)
 		if err != nil {
 			return err
 		}
@@ -67,7 +71,7 @@ func (fs *FS) CreateUnnamed(ctx context.Context, dir Ino, file NewFile) (attr At
 }
 
 // addInode adds an inode, with the group and the ACLs that it inherits from its directory.
-func (c *nameChange) addInode(dir *node, file NewFile, links uint32) (*node, error) {
+func (c *nameChange) addInode(dir *node, label index.Ino, file NewFile, links uint32) (*node, error) {
 	parent, kind := dir.current(), FileType(file.Mode)
 	if err := checkMutable(parent.Flags); err != nil {
 		return nil, err
@@ -76,12 +80,6 @@ func (c *nameChange) addInode(dir *node, file NewFile, links uint32) (*node, err
 	if err != nil {
 		return nil, err
 	}
-	ino := Ino(c.lastIno.Add(1))
-	if ino.InSnapshot() {
-		// All numbers are used up.
-		return nil, errno.NoSpace
-	}
-	c.txn.Redo.NoteInode(uint64(ino))
 	inode := newInode(kind|file.Mode&permissionBits, file.UID, file.GID)
 	inode.Links, inode.Device, inode.Parent = links, file.Device, dir.ino.InIndex()
 	inode.Target, inode.Size = file.Target, int64(len(file.Target))
@@ -92,6 +90,18 @@ func (c *nameChange) addInode(dir *node, file NewFile, links uint32) (*node, err
 	if parent.Mode&syscall.S_ISGID != 0 {
 		inode.GID = parent.GID
 	}
+	inode.Quota = label
+	charged, err := c.admitInode(ownerOf(&inode))
+	if err != nil {
+		return nil, err
+	}
+	ino := Ino(c.lastIno.Add(1))
+	if ino.InSnapshot() {
+		// All numbers are used up.
+		charged.accounts.Add(charged.amount.Negated())
+		return nil, errno.NoSpace
+	}
+	c.txn.Redo.NoteInode(uint64(ino))
 	switch {
 	case kind == syscall.S_IFLNK:
 	case inherited == nil:
@@ -100,6 +110,7 @@ func (c *nameChange) addInode(dir *node, file NewFile, links uint32) (*node, err
 		c.inheritACL(ino, &inode, inherited)
 	}
 	n := c.nodes.add(ino, c.top, inode)
+	n.charge = charged
 	c.pinned = append(c.pinned, n)
 	c.editInode(n, func(*index.Inode) {})
 	return n, nil

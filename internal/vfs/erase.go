@@ -127,7 +127,7 @@ func (c change) erase(n *node, offset, end int64, p *partialBlocks) error {
 	// A truncation that makes the file longer keeps the space that fallocate holds beyond its end, as on ext4.
 	if end < MaxFileSize || offset <= size {
 		firstWholePage := min(blocksIn(offset, pageSize), MaxFileSize/pageSize) * pageSize
-		c.epoch.AddFreed(c.releaseAllocation(n.ino, firstWholePage, end))
+		c.epoch.AddFreed(c.releaseAllocation(n, firstWholePage, end))
 	}
 	return nil
 }

@@ -35,6 +35,9 @@ type Options struct {
 	// EraseStep and ReclaimStep are the blocks that one commit frees of a range, and of a deleted file. Zero means
 	// txn's MaxBlockWork.
 	EraseStep, ReclaimStep int64
+	// CountStep is the inodes that one commit counts for a store that has got quotas. LabelStep is those that one change labels.
+	// Zero means the usual number.
+	CountStep, LabelStep int
 }
 
 // FS is the file layer of one open volume. It is safe for concurrent use.
@@ -62,6 +65,7 @@ type FS struct {
 	allocations allocations
 	crowded     crowdedFiles
 	pending     Pending
+	quotas      quotas
 	// replayedOrphans has the inodes that a replay has made orphans (true), or that are no longer orphans after it.
 	replayedOrphans map[Ino]bool
 	// storedWrites counts the goroutines of WriteStored that may outlive their callers.
@@ -83,6 +87,9 @@ func New(m *txn.Manager, options Options) (*FS, error) {
 	usualStep := m.MaxBlockWork()
 	options.EraseStep = cmp.Or(options.EraseStep, usualStep)
 	options.ReclaimStep = cmp.Or(options.ReclaimStep, usualStep)
+	usualCount := int(usualStep / 4)
+	options.CountStep = cmp.Or(options.CountStep, usualCount)
+	options.LabelStep = cmp.Or(options.LabelStep, labelsPerStep)
 	fs := &FS{options: options, txn: m, blocks: m.Blocks, blockSize: m.Store.BlockSize(), top: records{Reader: m.Index.Reader}}
 	state := m.State()
 	fs.dirty = &dirtySet{fs: fs}
@@ -98,6 +105,9 @@ func New(m *txn.Manager, options Options) (*FS, error) {
 		return nil, err
 	}
 	if !m.ReadOnly() {
+		if err := fs.openQuotas(); err != nil {
+			return nil, err
+		}
 		// The files are still usable, and fsck can repair the record.
 		m.Report("reading the pending work of delta=auto and dedup=auto", fs.pending.load())
 		return fs, nil

@@ -55,9 +55,13 @@ func (b *dirtyBlock) isOpen() bool { return b.data != nil && !b.submitted }
 // footprint is the block's stored size, or its plain size until it is compressed.
 func (b *dirtyBlock) footprint() int64 { return int64(len(b.data)) + int64(b.stored.StoredSize) }
 
+// size is the block's plain size.
+func (b *dirtyBlock) size() int { return max(len(b.data), int(b.stored.PlainSize)) }
+
 // resize changes the length of an open block. New bytes are not cleared.
 func (b *dirtyBlock) resize(size int) {
 	b.layer.ownBytes += int64(size - len(b.data))
+	b.node.logicalBytes += int64(size - len(b.data))
 	b.data = b.data[:size]
 }
 
@@ -171,12 +175,13 @@ func (c change) hide(n *node, s txn.Span) (committed int64, err error) {
 	l := n.dirtyLayer()
 	c.markDirty(n)
 	if s == txn.WholeFile {
-		l.hiddenBytes = MaxFileSize / 2
+		l.hiddenBytes, n.logicalBytes = MaxFileSize/2, 0
 		c.dropDirtyBlocks(n, s)
 		return blocksIn(n.inode.DataBytes, c.blockSize), nil
 	}
-	var hiddenBytes int64
+	var hiddenBytes, logicalBytes int64
 	err = c.visit(n, s, func(old content) error {
+		logicalBytes += int64(old.size())
 		if l.blocks[old.number] == nil {
 			hiddenBytes += old.footprint()
 			committed++
@@ -187,17 +192,19 @@ func (c change) hide(n *node, s txn.Span) (committed int64, err error) {
 		return 0, err
 	}
 	l.hiddenBytes += hiddenBytes
+	n.logicalBytes -= logicalBytes
 	c.dropDirtyBlocks(n, s)
 	return committed, nil
 }
 
-// hideBlock is hide for one block whose footprint the caller has just looked up.
-func (c change) hideBlock(n *node, number, footprint int64) {
+// hideBlock is hide for one block whose content the caller has just looked up.
+func (c change) hideBlock(n *node, number int64, old *content) {
 	l := n.dirtyLayer()
 	c.markDirty(n)
 	if l.blocks[number] == nil {
-		l.hiddenBytes += footprint
+		l.hiddenBytes += old.footprint()
 	}
+	n.logicalBytes -= int64(old.size())
 	c.dropDirtyBlocks(n, oneBlock(number))
 }
 
@@ -232,6 +239,7 @@ func (c change) install(n *node, b *dirtyBlock) {
 	b.node, b.layer, b.set = n, n.dirty, c.dirty
 	b.layer.blocks[b.number] = b
 	b.layer.ownBytes += b.footprint()
+	n.logicalBytes += int64(b.size())
 	c.touched = append(c.touched, b)
 	c.epoch.AddWeight(txn.BlockWeight)
 }

@@ -62,6 +62,8 @@ type dentry struct {
 	dir   *node
 	entry index.Entry
 	node  *node // nil if the name is free
+	// label is the quota label that the directory gives its entries.
+	label index.Ino
 }
 
 func (d dentry) isDirectory() bool { return d.entry.Type == syscall.S_IFDIR }
@@ -76,6 +78,10 @@ func (c *nameChange) find(dir Ino, name string) (d dentry, err error) {
 	}
 	if dir == Root && name == SnapshotsName {
 		return d, errno.ReadOnly
+	}
+	d.label, err = c.labelIn(d.dir)
+	if err != nil {
+		return d, err
 	}
 	entry, found, err := c.txn.Index.Lookup(dir.InIndex(), name)
 	if found {
@@ -109,6 +115,9 @@ func (c *nameChange) setEntry(d dentry, n *node) {
 	c.editInode(n, func(inode *index.Inode) {
 		if c.txn.State().Features.Has(features.ChangeLists) {
 			inode.ParentOffset = entry.Offset
+		}
+		if c.needsLabel(inode, d.label) {
+			inode.Quota = d.label
 		}
 		parent := d.dir.ino.InIndex()
 		moved := inode.Parent != parent
@@ -209,6 +218,9 @@ func (fs *FS) Link(ctx context.Context, ino, dir Ino, name string) (attr Attr, e
 			return errno.TooManyLinks
 		}
 		if err := d.checkFlags(); err != nil {
+			return err
+		}
+		if err := c.checkLinkWithinQuota(n, d); err != nil {
 			return err
 		}
 		c.setEntry(d, n)

@@ -34,6 +34,11 @@ type node struct {
 	deleted       bool
 	writers       int  // the open Files that have written
 	awaitsClose   bool // the file becomes pending when it has no more writers
+	// logicalBytes is what DataBytes will be after the next commits, unless an open block turns out to be all zeros.
+	logicalBytes int64
+	// allocatedBytes is what fallocate holds for the file. Like the charge, it is set by openCharge.
+	allocatedBytes int64
+	charge         charge
 	// lastBlocks is set on a follower, when the writer has deleted a file that is open here.
 	lastBlocks []content
 

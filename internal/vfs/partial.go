@@ -194,7 +194,7 @@ func (c change) openEdges(n *node, edges []edge, p *partialBlocks) (open [maxEdg
 		}
 		b := n.openBlock(e.number)
 		if b == nil {
-			c.hideBlock(n, e.number, old[i].footprint())
+			c.hideBlock(n, e.number, &old[i])
 			b = &dirtyBlock{number: e.number, data: append(p.takeBuffer(), oldBytes[i]...)}
 			c.install(n, b)
 		} else {

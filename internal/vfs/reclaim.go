@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/gpufs/gpufs/internal/sys/wait"
@@ -19,6 +20,8 @@ type reclaimQueue struct {
 
 	mu    sync.Mutex // guards queue
 	queue []Ino
+	// finished counts the files that have left the queue.
+	finished atomic.Uint64
 }
 
 // Forget gives back lookups of an inode.
@@ -156,4 +159,5 @@ func (q *reclaimQueue) dropFirst() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.queue = q.queue[1:]
+	q.finished.Add(1)
 }

@@ -64,7 +64,7 @@ func (fs *FS) loadNode(ino Ino) (*node, error) {
 		return nil, errno.Stale
 	}
 	return &node{
-		ino: ino, records: r, inode: inode,
+		ino: ino, records: r, inode: inode, logicalBytes: inode.DataBytes,
 		mappedBlocks: blocksIn(inode.Size, fs.blockSize), indexed: true, indexedAsOrphan: inode.Links == 0,
 	}, nil
 }

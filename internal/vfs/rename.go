@@ -94,6 +94,9 @@ func (r *rename) apply(c *nameChange) error {
 	if err := r.check(from, to); err != nil || from.node == to.node {
 		return err
 	}
+	if from.label != to.label {
+		return errno.CrossDevice
+	}
 	replaces := to.node != nil && !r.Exchange
 	if r.diskIsFull && (!replaces || r.Whiteout != nil) {
 		return errno.NoSpace
@@ -101,17 +104,19 @@ func (r *rename) apply(c *nameChange) error {
 
 	switch {
 	case r.Whiteout != nil:
-		whiteout, err := c.addInode(from.dir, NewFile{Mode: syscall.S_IFCHR, UID: r.Whiteout.UID, GID: r.Whiteout.GID}, 1)
+		whiteout, err := c.addInode(from.dir, from.label, NewFile{Mode: syscall.S_IFCHR, UID: r.Whiteout.UID, GID: r.Whiteout.GID}, 1)
 		if err != nil {
 			return err
 		}
 		c.setEntry(from, whiteout)
 	case r.Exchange:
 		c.setEntry(from, to.node)
+		c.noteMoved(to.node, from)
 	default:
 		c.deleteEntry(from)
 	}
 	c.setEntry(to, from.node)
+	c.noteMoved(from.node, to)
 	if replaces {
 		c.dropLink(to)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/quota"
 	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/txn"
 )
@@ -62,6 +63,7 @@ func (r *replay) apply(op *redo.Op) error {
 		}
 		delete(r.inBuffer, op.Buffer)
 		b.setStored(op.Block)
+		r.recharge(b.node)
 	default:
 		return r.applyToNode(op)
 	}
@@ -77,6 +79,7 @@ func (r *replay) applyToNode(op *redo.Op) error {
 		return nil
 	case isMissing && op.Kind == redo.Inode && (op.Deleted || op.Ino > r.txn.State().LastIno):
 		n, err = r.nodes.add(ino, r.top, index.Inode{}), nil
+		n.charge = charge{accounts: r.quotas.ledger.AccountsOf(quota.Owner{})}
 		r.lastIno.Store(max(r.lastIno.Load(), uint64(ino)))
 	}
 	if err != nil {
@@ -84,6 +87,8 @@ func (r *replay) applyToNode(op *redo.Op) error {
 	}
 	defer r.nodes.unpin(n)
 	r.touched = r.touched[:0]
+	r.openCharge(n)
+	defer r.recharge(n)
 	r.markDirty(n)
 
 	switch op.Kind {

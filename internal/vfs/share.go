@@ -49,7 +49,10 @@ func (f *File) CopyFrom(ctx context.Context, source *File, from, to, length int6
 		from, to, rest := from+copied, to+copied, length-copied
 		var step int64
 		if aligned && to%fs.blockSize == 0 {
-			step, err = f.share(ctx, source, from, to, min(rest, maxSharedBlocks*fs.blockSize))
+			err = fs.retryAfterReclaim(ctx, func() (err error) {
+				step, err = f.share(ctx, source, from, to, min(rest, maxSharedBlocks*fs.blockSize))
+				return err
+			})
 		}
 		if step == 0 && err == nil {
 			if buffer == nil {
@@ -129,10 +132,20 @@ func (c change) readToShare(n *node, s txn.Span) (all []content, size int64, err
 // shareBlocks replaces a span of a locked node. Each block goes to its own number plus shift, if that lies in the span.
 // The rest of the span becomes holes.
 func (c change) shareBlocks(n *node, s txn.Span, shared []content, shift int64) error {
+	rest := shared
+	err := c.admitBlocks(n, s, func(number int64, _ int) (size int) {
+		if len(rest) > 0 && rest[0].number+shift == number {
+			size, rest = rest[0].size(), rest[1:]
+		}
+		return size
+	})
+	if err != nil {
+		return err
+	}
 	if err := c.punchHole(n, s); err != nil {
 		return err
 	}
-	c.releaseAllocation(n.ino, s.First*c.blockSize, min(s.End, MaxFileSize/c.blockSize)*c.blockSize)
+	c.releaseAllocation(n, s.First*c.blockSize, min(s.End, MaxFileSize/c.blockSize)*c.blockSize)
 	c.shareCount.Add(1)
 	for _, b := range shared {
 		if b.number+shift < s.End {

@@ -45,6 +45,7 @@ func (fs *FS) begin(e *txn.Epoch) change {
 func (c change) lock(n *node) {
 	if !slices.Contains(c.locked, n) {
 		n.mu.Lock()
+		c.openCharge(n)
 		c.locked = append(c.locked, n)
 	}
 }
@@ -58,6 +59,7 @@ func (c change) end(ctx context.Context, claim int64, err error) error {
 		c.publish(ctx, claim, err == nil)
 	}
 	for _, n := range c.locked {
+		c.recharge(n)
 		n.mu.Unlock()
 	}
 	c.writeback.releaseBuffers(c.freed...)

@@ -35,7 +35,10 @@ func (f *File) writeAt(ctx context.Context, data []byte, offset int64, completes
 	f.unsyncedBytes.Add(int64(len(data)))
 	end := offset + int64(len(data))
 	for piece := range slices.Chunk(data, maxWriteBytes) {
-		if err := f.fs.write(ctx, f.node, piece, offset, completes && offset+int64(len(piece)) == end); err != nil {
+		err := f.fs.retryAfterReclaim(ctx, func() error {
+			return f.fs.write(ctx, f.node, piece, offset, completes && offset+int64(len(piece)) == end)
+		})
+		if err != nil {
 			return err
 		}
 		f.fs.bytesWritten.Add(int64(len(piece)))
@@ -112,6 +115,16 @@ func (c change) write(n *node, data []byte, offset int64, whole []*dirtyBlock, e
 	if err := checkWrite(&n.inode, offset); err != nil {
 		return err
 	}
+	end := offset + int64(len(data))
+	err := c.admitBlocks(n, c.blocksOf(offset, end), func(number int64, size int) int {
+		if len(whole) > 0 && whole[0].number <= number && number <= whole[len(whole)-1].number {
+			return whole[number-whole[0].number].size()
+		}
+		return max(size, int(min(end-number*c.blockSize, c.blockSize)))
+	})
+	if err != nil {
+		return err
+	}
 	open, err := c.openEdges(n, edges, p)
 	if err != nil {
 		return err
@@ -143,8 +156,7 @@ func (c change) write(n *node, data []byte, offset int64, whole []*dirtyBlock, e
 		}
 	}
 	c.writeback.submit(full...)
-	end := offset + int64(len(data))
-	c.releaseAllocation(n.ino, offset, end)
+	c.releaseAllocation(n, offset, end)
 	n.inode.Size = max(n.inode.Size, end)
 	c.markModified(n)
 	c.noteWrite(n, data, offset, p.setting)

@@ -335,6 +335,10 @@ func (b *dirtyBlock) setStored(stored index.Block) (buffer []byte) {
 	if !b.replaced {
 		b.layer.ownBytes += int64(stored.StoredSize) - b.footprint()
 	}
+	if !b.replaced && b.layer == b.node.dirty {
+		// A block of zeros has become a hole. For a frozen block, the commit finds that out.
+		b.node.logicalBytes += int64(stored.PlainSize) - int64(len(b.data))
+	}
 	buffer = b.data
 	b.data, b.stored = nil, stored
 	return buffer

@@ -45,6 +45,9 @@ func (f *File) WriteStored(ctx context.Context, batch *transfer.Batch) error {
 	if err != nil {
 		return err
 	}
+	if err := fs.checkRoom(ctx, n, func() (int64, error) { return fs.growth(n, spanOf(batch), sizesIn(batch)) }); err != nil {
+		return err
+	}
 	bases, err := fs.basesOfStoredWrite(batch)
 	if err != nil {
 		return err
@@ -106,10 +109,23 @@ func (fs *FS) checkStoredWrite(inode *index.Inode, batch *transfer.Batch) (offse
 	return offset, offset + bytes, nil
 }
 
+// sizesIn gives the sizes of a batch's blocks.
+func sizesIn(batch *transfer.Batch) resizing {
+	return func(number int64, _ int) int {
+		if e := &batch.Entries[number-batch.First]; e.Kind == transfer.Stored {
+			return int(e.PlainSize)
+		}
+		return 0
+	}
+}
+
 // installStored puts the blocks into a locked node, and hands their pins to the epoch.
 func (c change) installStored(n *node, w *storedWrite, places []blockstore.Place) error {
 	offset, end, err := c.checkStoredWrite(&n.inode, w.batch)
 	if err != nil {
+		return err
+	}
+	if err := c.admitBlocks(n, spanOf(w.batch), sizesIn(w.batch)); err != nil {
 		return err
 	}
 	if _, err := c.hide(n, spanOf(w.batch)); err != nil {
@@ -121,7 +137,7 @@ func (c change) installStored(n *node, w *storedWrite, places []blockstore.Place
 		w.blocks[i].number = w.batch.First + int64(i)
 		c.install(n, &w.blocks[i])
 	}
-	c.releaseAllocation(n.ino, offset, end)
+	c.releaseAllocation(n, offset, end)
 	c.markModified(n)
 	c.dirty.mu.Lock()
 	defer c.dirty.mu.Unlock()

@@ -67,6 +67,9 @@ func (a *audit) run(keepGoing func() error) (err error) {
 	if err := a.segments(); err != nil {
 		return err
 	}
+	if err := a.quotas(keepGoing); err != nil {
+		return err
+	}
 	return auditTrees(a, keepGoing)
 }
 
