@@ -14,7 +14,7 @@ import (
 func sampleBatch() *Batch {
 	b, now := InMemory().NewBatch(1, 1), time.Unix(1700000000, 5)
 	b.SetInode(1, &Inode{Mode: 0o120777, Links: 1, Size: 3, Target: "abc", Atime: now, Mtime: time.Unix(-5, 7), Ctime: now, Birth: now})
-	b.SetInode(2, &Inode{Mode: 0o100644, Links: 1, Atime: now, Mtime: now, Ctime: now, Birth: now, Flags: Immutable})
+	b.SetInode(2, &Inode{Mode: 0o100644, Links: 1, Atime: now, Mtime: now, Ctime: now, Birth: now, ParentOffset: 3, Flags: Immutable})
 	b.SetFeatures(Features(features.All()))
 	b.SetEntry(1, Entry{Name: "name", Ino: 2, Type: 0o100000, Offset: 3})
 	b.SetMapPage(1, 0, &MapPage{0: 5, 1: 6, 9: 2, 255: 1 << 50})
@@ -26,7 +26,8 @@ func sampleBatch() *Batch {
 	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false, 9, 10, 11})
 	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5, Scheduled})
 	b.SetSetting(CopiedSetting("name"), "text")
-	b.set(historyKey(mapKey(1, 1), 2), (&MapPage{7}).encode(1))
+	b.KeepChangeLists()
+	b.setVersion(Version{Record{change{mapKey(1, 1), (&MapPage{7}).encode(1)}}, 1, 2})
 	table := b.BlockTable()
 	for id, block := range map[BlockID]Block{
 		1: {Segment: 1, StoredSize: 10, PlainSize: 4096, Codec: codec.LZ4, References: 1},
@@ -55,6 +56,9 @@ func FuzzRecords(f *testing.F) {
 		}
 		if set, err := decodeFeatures(value); err == nil {
 			require.Regexp(t, `^[a-z0-9,-]*$`, set.String())
+		}
+		if from, err := decodeChangeListGap(value); err == nil {
+			require.Equal(t, tableHistory, from.table())
 		}
 		var page, pageAgain MapPage
 		if page.decode(c) == nil && page != (MapPage{}) {
@@ -96,6 +100,12 @@ func FuzzParts(f *testing.F) {
 			x.Inodes(func(Ino, Inode) error { return nil }),
 			x.DependentGroups(1, func(Group) error { return nil }),
 			x.Reviews(func(Group, uint64) error { return nil }),
+			x.CheckChangeLists(func(string) {}),
+			x.AllEntries(func(Ino, Entry) error { return nil }),
+			x.ReplacedBetween(1, Alive, Replaced{
+				func(Ino, Inode) error { return nil }, func(Ino, Entry) error { return nil },
+				func(Ino, int64, *MapPage) error { return nil }, func(Ino, string, []byte) error { return nil },
+			}),
 			x.Orphans(func(Ino) error { return nil }),
 			x.Entries(1, 0, func(Entry) error { return nil }),
 			x.MapPages(1, 0, 1<<62, func(int64, *MapPage) error { return nil }),
