@@ -42,11 +42,16 @@ func Of(list ...Feature) Set {
 func (s Set) List() []Feature {
 	var list []Feature
 	for rest := s.entries; rest != ""; {
-		end := entryHeaderSize + int(rest[2])
-		list = append(list, Feature{Bit: rest[0], Class: Class(rest[1]), Name: rest[entryHeaderSize:end]})
-		rest = rest[end:]
+		var first Feature
+		first, rest = cutEntry(rest)
+		list = append(list, first)
 	}
 	return list
+}
+
+func cutEntry(entries string) (first Feature, rest string) {
+	end := entryHeaderSize + int(entries[2])
+	return Feature{Bit: entries[0], Class: Class(entries[1]), Name: entries[entryHeaderSize:end]}, entries[end:]
 }
 
 // Names returns the features' names in the order of their bits. The result is never nil.
@@ -64,8 +69,17 @@ func (s Set) String() string { return strings.Join(s.Names(), ",") }
 // Empty reports whether the set has no feature.
 func (s Set) Empty() bool { return s.entries == "" }
 
-// Has reports whether the set has the feature.
-func (s Set) Has(f Feature) bool { return slices.Contains(s.List(), f) }
+// Has reports whether the set has the feature. It does not allocate, since every new name of a file asks it.
+func (s Set) Has(f Feature) bool {
+	for rest := s.entries; rest != ""; {
+		var first Feature
+		first, rest = cutEntry(rest)
+		if first == f {
+			return true
+		}
+	}
+	return false
+}
 
 // Union returns the features that are in either set.
 func (s Set) Union(other Set) Set { return Of(append(s.List(), other.List()...)...) }
