@@ -29,7 +29,8 @@ type connectionRecord struct {
 	major, minor      uint32
 	maxWrite          uint32
 	openless, follows bool
-	_                 [2]byte
+	// These two can change. They are false in the record of a release without self-service.
+	selfService, hadSelfService bool
 	// secret makes the keys of direct transfers.
 	secret transfer.Secret
 

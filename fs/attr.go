@@ -46,7 +46,7 @@ func (f *filesystem) Statx(interrupted <-chan struct{}, in *fuse.StatxIn, out *f
 	timestamp := func(t time.Time) fuse.SxTime { return fuse.SxTime{Sec: uint64(t.Unix()), Nsec: uint32(t.Nanosecond())} }
 	out.Statx = fuse.Statx{
 		Mask: unix.STATX_BASIC_STATS | unix.STATX_BTIME, Blksize: basic.Blksize, Nlink: a.Links, Uid: a.UID, Gid: a.GID,
-		Mode: uint16(a.Mode), Ino: basic.Ino, Size: basic.Size, Blocks: basic.Blocks,
+		Mode: uint16(basic.Mode), Ino: basic.Ino, Size: basic.Size, Blocks: basic.Blocks,
 		Atime: timestamp(a.Atime), Btime: timestamp(a.Birth), Ctime: timestamp(a.Ctime), Mtime: timestamp(a.Mtime),
 		RdevMajor: unix.Major(uint64(a.Device)), RdevMinor: unix.Minor(uint64(a.Device)),
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/sys/measure"
 	"github.com/gpufs/gpufs/internal/transfer"
 	"github.com/gpufs/gpufs/volume"
@@ -44,6 +45,8 @@ type filesystem struct {
 	keys      transfer.Keys
 	admission transfer.Admission
 	flags     atomic.Uintptr // the mount flags, which a remount can change
+
+	selfService selfService
 
 	// kept is nil on a mount that no other daemon can adopt. record is then in ordinary memory.
 	kept     *kept.Memory
@@ -108,8 +111,8 @@ func inoOf(header *fuse.InHeader) volume.Ino { return volume.Ino(header.NodeId) 
 // fillAttr converts attributes to the kernel's form, and returns how long the kernel may cache them.
 func (f *filesystem) fillAttr(out *fuse.Attr, a volume.Attr) time.Duration {
 	*out = fuse.Attr{
-		Ino: uint64(a.Ino), Size: uint64(a.Size), Blocks: uint64(a.StoredBytes+statBlockSize-1) / statBlockSize,
-		Mode: a.Mode, Nlink: a.Links, Owner: fuse.Owner{Uid: a.UID, Gid: a.GID}, Rdev: a.Device, Blksize: preferredIOSize,
+		Ino: uint64(private.Ino(a.Ino).Original()), Size: uint64(a.Size), Blocks: uint64(a.StoredBytes+statBlockSize-1) / statBlockSize,
+		Mode: f.modeOf(&a), Nlink: a.Links, Owner: fuse.Owner{Uid: a.UID, Gid: a.GID}, Rdev: a.Device, Blksize: preferredIOSize,
 		Atime: uint64(a.Atime.Unix()), Atimensec: uint32(a.Atime.Nanosecond()),
 		Mtime: uint64(a.Mtime.Unix()), Mtimensec: uint32(a.Mtime.Nanosecond()),
 		Ctime: uint64(a.Ctime.Unix()), Ctimensec: uint32(a.Ctime.Nanosecond()),

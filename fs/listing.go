@@ -60,6 +60,10 @@ func (f *filesystem) ReadDirPlus(interrupted <-chan struct{}, in *fuse.ReadIn, o
 			// An entry whose inode cannot be read is still listed, without attributes.
 			if a, err := lookup(); r.status(err).Ok() {
 				f.fillEntry(attributes, a)
+				if mayGrantPrivileges(&a) {
+					// Whoever uses the name must make a LOOKUP first; see selfservice.go.
+					attributes.SetEntryTimeout(0)
+				}
 			}
 		}
 		return attributes != nil

@@ -161,6 +161,8 @@ func newFilesystem(v *volume.Volume, options Options, isOpenless bool) (*filesys
 func (f *filesystem) attach(c *connection, tables keptTables, record *connectionRecord, features func(*fuse.InitIn) kernelFeatures,
 ) (s *Server, found []heldRequest, err error) {
 	f.kernel, f.record, f.keys = features(&c.init), record, transfer.NewKeys(record.secret)
+	f.selfService.on.Store(record.selfService)
+	f.selfService.wasOn.Store(record.hadSelfService)
 	f.server.device, f.server.owed = c.devices[0], tables.invalidations
 	f.handles.keepIn(tables, &record.lastHandle)
 	if f.kept != nil {

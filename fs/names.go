@@ -16,6 +16,9 @@ func (f *filesystem) Lookup(_ <-chan struct{}, header *fuse.InHeader, name strin
 	status := f.status(err)
 	switch status {
 	case fuse.OK:
+		if mayGrantPrivileges(&a) {
+			return f.fillEntryForCaller(header, out, a)
+		}
 		f.fillEntry(out, a)
 	case fuse.ENOENT:
 		// A reply without an inode lets the kernel cache the fact that the name does not exist.

@@ -100,6 +100,7 @@ func (d *daemon) adoptMount() (err error) {
 	if err != nil {
 		return errors.Join(err, d.volume.Close())
 	}
+	d.server.SetSelfService(d.config.Options.SelfService)
 	private.VolumeOf(d.volume).PauseAutoWhile(d.isMountedReadOnly)
 	return nil
 }

@@ -220,6 +220,7 @@ func (d *daemon) mountVolume(flags uintptr) error {
 		return errors.Join(err, d.volume.Close())
 	}
 	d.server = private.ServerOf(server)
+	d.server.SetSelfService(d.config.Options.SelfService)
 	d.mount, _, err = mounttable.At(d.config.Mountpoint)
 	if err != nil {
 		return err

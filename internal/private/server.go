@@ -31,6 +31,8 @@ type Server interface {
 	// SetFlags gives the server the mount's new flags after a remount, because the kernel does not pass them on. The flags are
 	// the same as in fs.Options.Flags.
 	SetFlags(flags uintptr)
+	// SetSelfService opens .snapshots to all users, or closes it again. An adopted mount stays as it was until the first call.
+	SetSelfService(on bool)
 	// Requests returns the durations and errors of the requests so far, for the daemon's status. It never waits.
 	Requests() measure.RequestCounts
 	// Devices returns the mount's descriptors of /dev/fuse, which still belong to the server. A process that holds all of them

@@ -96,7 +96,7 @@ func (c *nameChange) addInode(dir *node, label index.Ino, file NewFile, links ui
 		return nil, err
 	}
 	ino := Ino(c.lastIno.Add(1))
-	if ino.InSnapshot() {
+	if ino >= unprivilegedBit {
 		// All numbers are used up.
 		charged.accounts.Add(charged.amount.Negated())
 		return nil, errno.NoSpace

@@ -27,7 +27,7 @@ func InoInSnapshot(s *txn.Snapshot, ino index.Ino) Ino { return Ino(s.Number)<<i
 func (ino Ino) InSnapshot() bool { return ino >= SnapshotsDirectory }
 
 // InIndex returns the number by which the index knows the inode.
-func (ino Ino) InIndex() index.Ino { return index.Ino(ino & SnapshotsDirectory) }
+func (ino Ino) InIndex() index.Ino { return index.Ino(ino.Original() & SnapshotsDirectory) }
 
 // inSameTree returns the number of another inode in the same snapshot as this one, or in the live tree.
 func (ino Ino) inSameTree(other index.Ino) Ino { return ino&^SnapshotsDirectory | Ino(other) }

@@ -63,6 +63,9 @@ func (fs *FS) loadNode(ino Ino) (*node, error) {
 	if !found {
 		return nil, errno.Stale
 	}
+	if ino.isUnprivileged() {
+		removePrivileges(&inode)
+	}
 	return &node{
 		ino: ino, records: r, inode: inode, logicalBytes: inode.DataBytes,
 		mappedBlocks: blocksIn(inode.Size, fs.blockSize), indexed: true, indexedAsOrphan: inode.Links == 0,

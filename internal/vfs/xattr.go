@@ -29,7 +29,7 @@ func (fs *FS) Xattr(ino Ino, name string) ([]byte, error) {
 	}
 	defer fs.nodes.unpin(n)
 	value, found, err := n.xattr(new(n.current()), name)
-	if err == nil && (!found || name == pendingXattr) {
+	if err == nil && (!found || ino.hidesXattr(name)) {
 		return nil, errno.NoAttribute
 	}
 	return value, err
@@ -46,7 +46,7 @@ func (fs *FS) XattrNames(ino Ino) ([]string, error) {
 		return nil, nil
 	}
 	names, err := n.records.XattrNames(ino.InIndex())
-	names = slices.DeleteFunc(names, IsHiddenXattr)
+	names = slices.DeleteFunc(names, ino.hidesXattr)
 	return names, n.records.staleIfDeleted(err)
 }
 
