@@ -35,12 +35,12 @@ func deltaCommand() *cobra.Command {
 	}
 	onlyTheBase := false
 	argsFor := func(trees *target.Trees) (api.DeltaArgs, error) {
-		args := api.DeltaArgs{Inodes: trees.Args.Inodes}
+		args := api.DeltaArgs{Inodes: trees.Args.Inodes, Proofs: trees.Args.Proofs}
 		if err := trees.RequireFeature(command.Context(), features.Deltas); err != nil || *basePath == "" {
 			return args, err
 		}
-		base, err := trees.FindBase(*basePath)
-		args.Base = uint64(base)
+		base, proof, err := trees.FindBase(*basePath)
+		args.Base, args.BaseProof = uint64(base), proof
 		onlyTheBase = !slices.ContainsFunc(args.Inodes, func(ino uint64) bool { return ino != args.Base })
 		return args, err
 	}
@@ -69,7 +69,7 @@ func explainDelta(result rewriteResult, basePath string, onlyTheBase bool) (line
 			human.Count(result.Serving, "file serves as a base", "files serve as bases")))
 	}
 	switch {
-	case result.Changed > 0 || len(lines) > 0:
+	case result.Changed > 0 || result.Held > 0 || len(lines) > 0:
 		return lines
 	case basePath != "":
 		return []string{"Nothing more gains from this base. The files are too different from it, or have as good a base already."}

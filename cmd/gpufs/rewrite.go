@@ -23,6 +23,10 @@ type rewriteResult struct {
 	StoredAfter  int64 `json:"stored_bytes_after"`
 	Excluded     int64 `json:"files_excluded"`
 	Serving      int64 `json:"files_serving"`
+	Held         int64 `json:"blocks_held"`
+
+	// ownOnly is set if this user is no administrator of a mount, and so has worked only on their own files there.
+	ownOnly bool
 }
 
 func (r *rewriteResult) add(o api.Outcome) {
@@ -34,6 +38,7 @@ func (r *rewriteResult) add(o api.Outcome) {
 	r.StoredAfter += o.StoredAfter
 	r.Excluded += o.Excluded
 	r.Serving += o.Serving
+	r.Held += o.Held
 }
 
 // rewrite describes a command that makes the daemon go through the blocks of some trees.
@@ -90,8 +95,12 @@ func (r rewrite[Args]) complete(command *cobra.Command) *cobra.Command {
 		case asJSON:
 			err = printJSON(result)
 		default:
-			fmt.Printf("Examined %s (%s). %s %s. The volume's data took %s, and now takes %s.\n",
-				human.Files(result.Files), human.Bytes(result.LogicalBytes), r.pastTense, human.Blocks(result.Changed),
+			whose := "The volume's"
+			if result.ownOnly {
+				whose = "Their"
+			}
+			fmt.Printf("Examined %s (%s). %s %s. %s data took %s, and now takes %s.\n",
+				human.Files(result.Files), human.Bytes(result.LogicalBytes), r.pastTense, human.Blocks(result.Changed), whose,
 				human.Bytes(result.StoredBefore), human.Bytes(result.StoredAfter))
 			r.printNotes(result)
 		}
@@ -106,6 +115,13 @@ func (r rewrite[Args]) complete(command *cobra.Command) *cobra.Command {
 const linksNote = "Symbolic links under the paths are not followed. Name the folder that has the files themselves, such as blobs in the Hugging Face cache."
 
 func (r rewrite[Args]) printNotes(result rewriteResult) {
+	if result.Held > 0 {
+		fmt.Printf("Left %s alone that snapshots, deltas, other users or files outside these paths also hold. Only the administrator "+
+			"can rewrite what is not yours alone.\n", human.Blocks(result.Held))
+	}
+	if result.Files == 0 && result.ownOnly {
+		fmt.Println("Only files that you own are examined, in the directories that you may list.")
+	}
 	if result.Files == 0 {
 		fmt.Println(linksNote)
 	} else if r.explain != nil {
@@ -139,6 +155,7 @@ func (r rewrite[Args]) run(ctx context.Context, paths []string) (result rewriteR
 			return result, nil, err
 		}
 		result.add(outcome)
+		result.ownOnly = result.ownOnly || trees.Daemon.Limited
 		losses = append(losses, target.LossIn(status))
 	}
 	return result, losses, nil

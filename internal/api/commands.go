@@ -47,9 +47,9 @@ var (
 	Restart = Command[RestartArgs, None]{Name: "restart"}
 
 	Compact    = Command[None, None]{Name: "compact", ChangesVolume: true}
-	Dedup      = Command[TreeArgs, Outcome]{Name: "dedup", ChangesVolume: true}
-	Recompress = Command[TreeArgs, Outcome]{Name: "recompress", ChangesVolume: true}
-	Delta      = Command[DeltaArgs, Outcome]{Name: "delta", ChangesVolume: true}
+	Dedup      = Command[TreeArgs, Outcome]{Name: "dedup", ChangesVolume: true, Users: WithSelfService}
+	Recompress = Command[TreeArgs, Outcome]{Name: "recompress", ChangesVolume: true, Users: WithSelfService}
+	Delta      = Command[DeltaArgs, Outcome]{Name: "delta", ChangesVolume: true, Users: WithSelfService}
 
 	ListSnapshots   = Command[None, SnapshotList]{Name: "list-snapshots", Repeatable: true}
 	CreateSnapshot  = Command[SnapshotArgs, Snapshot]{Name: "create-snapshot", ChangesVolume: true}
@@ -59,7 +59,7 @@ var (
 	// SetMaxSize stores a cap with the store, and applies it.
 	SetMaxSize = Command[MaxSizeArgs, None]{Name: "set-max-size", ChangesVolume: true}
 
-	ListFeatures   = Command[None, FeatureList]{Name: "list-features", Repeatable: true}
+	ListFeatures   = Command[None, FeatureList]{Name: "list-features", Repeatable: true, Users: WithSelfService}
 	EnableFeatures = Command[FeatureArgs, FeatureList]{Name: "enable-features", ChangesVolume: true}
 )
 
@@ -85,6 +85,8 @@ type RestartArgs struct {
 // TreeArgs name the files and directories that a command works on, with everything under them.
 type TreeArgs struct {
 	Inodes []uint64 `json:"inodes,omitempty"`
+	// Proofs has a proof for each inode that the client may read it. An administrator needs none.
+	Proofs []string `json:"proofs,omitempty"`
 }
 
 // DeltaArgs are the arguments of Delta.
@@ -92,6 +94,9 @@ type DeltaArgs struct {
 	Inodes []uint64 `json:"inodes,omitempty"`
 	// Base is the inode number of the one base to use. If it is zero, the daemon finds bases among the files.
 	Base uint64 `json:"base,omitempty"`
+	// Proofs and BaseProof are as in TreeArgs.
+	Proofs    []string `json:"proofs,omitempty"`
+	BaseProof string   `json:"base_proof,omitempty"`
 }
 
 // SnapshotArgs name a snapshot.
@@ -140,13 +145,16 @@ type Outcome struct {
 	LogicalBytes int64 `json:"logical_bytes"`
 	Changed      int64 `json:"blocks_changed"`
 	Unreadable   int64 `json:"blocks_unreadable"`
-	// StoredBefore and StoredAfter are the stored bytes of the whole volume.
+	// StoredBefore and StoredAfter are the stored bytes of the whole volume or, for a client who is no administrator, of the
+	// files that were examined.
 	StoredBefore int64 `json:"stored_bytes_before"`
 	StoredAfter  int64 `json:"stored_bytes_after"`
 	// Excluded counts the files whose setting allows no deltas.
 	Excluded int64 `json:"files_excluded"`
 	// Serving counts the files that could not take a named base, because they serve as bases themselves.
 	Serving int64 `json:"files_serving"`
+	// Held counts the blocks that a user's command has left alone, because something else may hold them too.
+	Held int64 `json:"blocks_held"`
 }
 
 // Snapshot describes a snapshot.

@@ -22,6 +22,7 @@ type Call struct {
 	SharesView bool
 
 	conn    *net.UnixConn
+	socket  string
 	updates chan api.Update // holds the newest update that the handler has not taken
 
 	// reporting is set while a goroutine sends a progress reply to a user.

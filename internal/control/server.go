@@ -149,7 +149,7 @@ func (s *Server) accept(listener *net.UnixListener, socket string) {
 
 // serve answers the one request of a connection.
 func (s *Server) serve(conn *net.UnixConn, socket string) error {
-	call := &Call{conn: conn, updates: make(chan api.Update, 1)}
+	call := &Call{conn: conn, socket: socket, updates: make(chan api.Update, 1)}
 	if err := s.identify(call); err != nil {
 		return call.send(api.Reply{Type: api.Failed, Error: toAPIError(err)})
 	}
@@ -159,7 +159,7 @@ func (s *Server) serve(conn *net.UnixConn, socket string) error {
 		source = io.LimitReader(conn, api.MaxUserBytes)
 	}
 	in := bufio.NewReader(source)
-	run, err := s.admit(call, in, socket)
+	run, err := s.admit(call, in)
 	if errors.Is(err, errLegacyClient) {
 		return refuseLegacyClient(conn)
 	}
@@ -215,7 +215,7 @@ func (s *Server) identify(call *Call) error {
 }
 
 // admit reads the request, checks that the client may make it, and returns its handler.
-func (s *Server) admit(call *Call, in *bufio.Reader, socket string) (boundHandler, error) {
+func (s *Server) admit(call *Call, in *bufio.Reader) (boundHandler, error) {
 	conn := call.conn
 	if err := conn.SetReadDeadline(time.Now().Add(answerTimeout)); err != nil {
 		return nil, err
@@ -235,7 +235,7 @@ func (s *Server) admit(call *Call, in *bufio.Reader, socket string) (boundHandle
 	}
 	granted := fullAccess
 	if !call.SharesView {
-		granted = accessByTicket(request.Ticket, socket)
+		granted = accessByTicket(request.Ticket, call.socket)
 	}
 	if !call.Caller.Admin {
 		return s.routeUser(request, granted)

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"crypto/subtle"
 	"errors"
 	"net"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/control/inquiry"
 )
 
 // Root and the daemon's user are the mount's administrators. On a mount with allow_other, other users may run the few commands
@@ -67,6 +69,24 @@ func peerGroups(socket uintptr) ([]uint32, error) {
 			return nil, errno
 		}
 	}
+}
+
+// Proof returns what shows the daemon that this user may read a regular file or a directory. It is empty for an administrator, who
+// needs none. An inode number alone shows nothing, since anybody can guess it.
+func (d *Daemon) Proof(path string) (string, error) {
+	if !d.Limited {
+		return "", nil
+	}
+	return inquiry.Proof(path, d.socket)
+}
+
+// CheckProof returns an error unless the caller is an administrator, or has sent the result of Daemon.Proof for an inode. The error
+// does not depend on whether the inode exists.
+func (c *Call) CheckProof(ino uint64, proof string) error {
+	if c.Caller.Admin || subtle.ConstantTimeCompare([]byte(proof), []byte(inquiry.ProofFor(c.socket, ino))) == 1 {
+		return nil
+	}
+	return api.Errorf(api.CodeWrongUser, "the request does not prove that you may read inode %d; if the file has just been replaced, try again", ino)
 }
 
 // userConnections counts the open connections of users who are not administrators.

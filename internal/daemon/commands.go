@@ -194,6 +194,9 @@ func (d *daemon) compact(c volumeCall, _ api.None) (api.None, error) {
 }
 
 func (d *daemon) dedup(c volumeCall, args api.TreeArgs) (api.Outcome, error) {
+	if !c.Caller.Admin {
+		return d.runForUser(c, args, private.VolumeOf(c.volume).DedupFor)
+	}
 	inodes, err := inodesOf(c.volume, args)
 	if err != nil {
 		return api.Outcome{}, err
@@ -204,6 +207,9 @@ func (d *daemon) dedup(c volumeCall, args api.TreeArgs) (api.Outcome, error) {
 }
 
 func (d *daemon) recompress(c volumeCall, args api.TreeArgs) (api.Outcome, error) {
+	if !c.Caller.Admin {
+		return d.runForUser(c, args, private.VolumeOf(c.volume).RecompressFor)
+	}
 	inodes, err := inodesOf(c.volume, args)
 	if err != nil {
 		return api.Outcome{}, err
@@ -214,6 +220,9 @@ func (d *daemon) recompress(c volumeCall, args api.TreeArgs) (api.Outcome, error
 }
 
 func (d *daemon) delta(c volumeCall, args api.DeltaArgs) (api.Outcome, error) {
+	if !c.Caller.Admin {
+		return d.deltaForUser(c, args)
+	}
 	inodes, err := inodesOf(c.volume, api.TreeArgs{Inodes: args.Inodes})
 	if err != nil {
 		return api.Outcome{}, err

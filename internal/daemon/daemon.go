@@ -68,6 +68,7 @@ type daemon struct {
 	// transition is a semaphore, which a restore or a restart holds.
 	transition chan struct{}
 	contents   contentsCache
+	userJobs   userJobs
 	// lastStatus is the status from just before the hand-over.
 	lastStatus atomic.Pointer[api.Status]
 	// replaceableUntil is nil unless the last daemon or the supervisor has died.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
+	"github.com/gpufs/gpufs/internal/sys/bitset"
 	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
@@ -32,15 +33,29 @@ type Outcome struct {
 	Excluded, Serving         int64
 }
 
+// UserOutcome is what a job did for a user. Its stored sizes are those of the user's files in the trees, and count each block once.
+type UserOutcome struct {
+	Outcome
+	// Held counts the blocks that were left alone, because they are not known to be the user's alone.
+	Held int64
+}
+
 // Pass is a job that visits the blocks of all files in some trees.
 type Pass struct {
 	Txn  *txn.Manager
 	FS   *vfs.FS
 	Tops []vfs.Ino
+	// User limits the pass to one user's files. It may be nil.
+	User *vfs.User
 
 	// Run fills in the sizes, and the job the rest of the outcome.
 	Outcome
-	BlockCount int64
+	BlockCount, Held int64
+}
+
+// EachFile lists the files of the pass, as vfs.FS.EachFile does.
+func (p *Pass) EachFile(each func(vfs.Attr) error) error {
+	return p.FS.EachFileOf(p.User, p.Tops, each)
 }
 
 // Run commits, so that every block has an id, measures the trees, and calls work. It commits again even if work fails.
@@ -55,9 +70,11 @@ func (p *Pass) Run(ctx context.Context, work func() error) (Outcome, error) {
 	if err := m.Sync(ctx); err != nil {
 		return Outcome{}, err
 	}
-	p.StoredBefore = m.State().StoredBytes
+	if err := p.measure(ctx, &p.StoredBefore); err != nil {
+		return Outcome{}, err
+	}
 	blockSize := m.Store.BlockSize()
-	err := p.FS.EachFile(p.Tops, func(file vfs.Attr) error {
+	err := p.EachFile(func(file vfs.Attr) error {
 		p.Files++
 		p.LogicalBytes += file.DataBytes
 		p.BlockCount += (file.DataBytes + blockSize - 1) / blockSize
@@ -67,8 +84,30 @@ func (p *Pass) Run(ctx context.Context, work func() error) (Outcome, error) {
 		err = work()
 	}
 	err = errors.Join(m.Explain(err), m.Sync(context.WithoutCancel(ctx)))
-	p.StoredAfter = m.State().StoredBytes
+	if measureErr := p.measure(ctx, &p.StoredAfter); err == nil {
+		err = measureErr
+	}
 	return p.Outcome, err
+}
+
+// measure finds the stored size of the volume, or of the files of a user's pass.
+func (p *Pass) measure(ctx context.Context, size *int64) error {
+	if p.User == nil {
+		*size = p.Txn.State().StoredBytes
+		return nil
+	}
+	counted := bitset.Set[index.BlockID]{}
+	return p.EachFile(func(file vfs.Attr) error {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		return p.FS.EachBlock(file.Ino, func(_ int64, b blocks.Ref) error {
+			if counted.Add(b.ID) {
+				*size += int64(b.StoredSize)
+			}
+			return ctx.Err()
+		})
+	})
 }
 
 // Decode decodes blocks into a buffer that has the block size for each. It returns nil for a block that has been freed,

@@ -28,6 +28,9 @@ type Ino = vfs.Ino
 // Change is one difference between two trees.
 type Change = snapshots.Change
 
+// User is somebody without privileges, on whose behalf a job runs.
+type User = vfs.User
+
 // Volume has the private operations of a volume.Volume. They return the same kinds of errors as its public ones.
 type Volume interface {
 	Retention
@@ -83,6 +86,12 @@ type Volume interface {
 	BlockSize() int
 	// EffectiveSetting returns a setting as this store applies it, with Floats set if its features allow that.
 	EffectiveSetting(setting codec.Setting) codec.Setting
+	// DedupFor, RecompressFor and DeltaFor are Dedup, Recompress and Delta for a user, who must be able to reach the tops and the
+	// base. They take only files that the user owns and can find by listing directories. They leave a block as it is if anything
+	// else holds it: a file outside the trees, a file of another owner, a snapshot or a delta.
+	DedupFor(user User, tops []Ino, progress jobs.Progress) (jobs.UserOutcome, error)
+	RecompressFor(user User, tops []Ino, progress jobs.Progress) (jobs.UserOutcome, error)
+	DeltaFor(user User, tops []Ino, base Ino, progress jobs.Progress) (jobs.UserOutcome, error)
 	// LocateBases serves the locate of a direct transfer: it returns the names in a directory that lead to the bases of some of
 	// a file's blocks, as far as the caller may read those.
 	LocateBases(dir, file Ino, batch *transfer.Batch, caller transfer.Caller) ([]string, error)

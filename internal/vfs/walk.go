@@ -15,10 +15,17 @@ import (
 // Walk lists every entry that can be reached from a directory, together with the directory that has it. It enters each
 // directory once, even in a damaged tree that has a cycle. It holds no lock, so entries that come and go may be missed.
 func Walk(r index.Reader, top index.Ino, each func(dir index.Ino, entry index.Entry) error) error {
+	return walkWhere(r, top, func(index.Ino) bool { return true }, each)
+}
+
+func walkWhere(r index.Reader, top index.Ino, mayEnter func(index.Ino) bool, each func(dir index.Ino, entry index.Entry) error) error {
 	entered := map[index.Ino]bool{top: true}
 	for stack := []index.Ino{top}; len(stack) > 0; {
 		dir := stack[len(stack)-1]
 		stack = stack[:len(stack)-1]
+		if !mayEnter(dir) {
+			continue
+		}
 		err := r.Entries(dir, 0, func(entry index.Entry) error {
 			if entry.Type == syscall.S_IFDIR && !entered[entry.Ino] {
 				entered[entry.Ino] = true
@@ -36,9 +43,15 @@ func Walk(r index.Reader, top index.Ino, each func(dir index.Ino, entry index.En
 // EachFile lists the regular files that are among the tops or lie under them, once for each name. No lock is held while
 // each runs.
 func (fs *FS) EachFile(tops []Ino, each func(Attr) error) error {
+	return fs.EachFileOf(nil, tops, each)
+}
+
+// EachFileOf is EachFile for the files that a user owns, and could find by listing directories. A nil user has all files.
+func (fs *FS) EachFileOf(user *User, tops []Ino, each func(Attr) error) error {
+	mayEnter := func(dir index.Ino) bool { return user == nil || fs.MayRead(user, Ino(dir)) }
 	visit := func(ino Ino) error {
 		attr, err := fs.Attr(ino)
-		if err != nil || FileType(attr.Mode) != syscall.S_IFREG {
+		if err != nil || FileType(attr.Mode) != syscall.S_IFREG || user != nil && attr.UID != user.UID {
 			return unlessStale(err)
 		}
 		return each(attr)
@@ -47,7 +60,7 @@ func (fs *FS) EachFile(tops []Ino, each func(Attr) error) error {
 		if err := visit(top); err != nil {
 			return err
 		}
-		err := Walk(fs.top.Reader, top.InIndex(), func(_ index.Ino, entry index.Entry) error {
+		err := walkWhere(fs.top.Reader, top.InIndex(), mayEnter, func(_ index.Ino, entry index.Entry) error {
 			if entry.Type != syscall.S_IFREG {
 				return nil
 			}

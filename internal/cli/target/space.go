@@ -2,6 +2,7 @@ package target
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
@@ -64,7 +65,7 @@ func FindTrees(paths []string) ([]*Trees, error) {
 		if err != nil {
 			return nil, err
 		}
-		t, err := file.Target()
+		t, err := file.TargetForAnyUser()
 		if err != nil {
 			return nil, err
 		}
@@ -81,24 +82,44 @@ func FindTrees(paths []string) ([]*Trees, error) {
 			groups = append(groups, group)
 		}
 		group.Args.Inodes = append(group.Args.Inodes, uint64(file.Ino))
+		if group.Daemon.Limited {
+			proof, err := group.proofOf(file)
+			if err != nil {
+				return nil, err
+			}
+			group.Args.Proofs = append(group.Args.Proofs, proof)
+		}
 	}
 	return groups, nil
 }
 
+func (t *Trees) proofOf(file File) (string, error) {
+	proof, err := t.Daemon.Proof(file.Path)
+	switch {
+	case errors.Is(err, unix.ENODATA):
+		return "", fmt.Errorf("%s is neither a regular file nor a directory; name one of those", file.Path)
+	case err != nil:
+		return "", fmt.Errorf("cannot read %s: %w", file.Path, WithCure(err))
+	}
+	return proof, nil
+}
+
 // FindBase checks that a path can be the base of deltas in the trees: a regular file in their volume that this user can read.
-func (t *Trees) FindBase(path string) (volume.Ino, error) {
+// It also returns the proof of that.
+func (t *Trees) FindBase(path string) (ino volume.Ino, proof string, err error) {
 	base, err := Locate(path)
 	if err != nil {
-		return 0, err
+		return 0, "", err
 	}
 	if base.Mount.Device != t.first.Mount.Device {
-		return 0, fmt.Errorf("the base %s is not in the same mount as %s; copy it there first", path, t.first.Path)
+		return 0, "", fmt.Errorf("the base %s is not in the same mount as %s; copy it there first", path, t.first.Path)
 	}
 	if info, err := os.Stat(base.Path); err == nil && !info.Mode().IsRegular() {
-		return 0, fmt.Errorf("the base %s is not a regular file; name one, or leave out --base and add this path to the others", path)
+		return 0, "", fmt.Errorf("the base %s is not a regular file; name one, or leave out --base and add this path to the others", path)
 	}
 	if err := unix.Access(base.Path, unix.R_OK); err != nil {
-		return 0, fmt.Errorf("cannot read the base %s: %w", path, WithCure(err))
+		return 0, "", fmt.Errorf("cannot read the base %s: %w", path, WithCure(err))
 	}
-	return base.Ino, nil
+	proof, err = t.proofOf(base)
+	return base.Ino, proof, err
 }

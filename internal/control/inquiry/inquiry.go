@@ -53,6 +53,9 @@ func Answer(v *volume.Volume, ino volume.Ino, name string) (value []byte, ours b
 	if socket, ours := strings.CutPrefix(name, ticketName); ours {
 		return []byte(TicketFor(socket, ino == volume.Root)), true, nil
 	}
+	if socket, ours := strings.CutPrefix(name, proofName); ours {
+		return []byte(ProofFor(socket, uint64(private.Ino(ino).Original()))), true, nil
+	}
 	if from, ours := numberAfter(name, blocksName); ours {
 		value, err = encodeList(v.Blocks(ino, from, maxBlocks))
 		return value, true, err

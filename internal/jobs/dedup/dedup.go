@@ -14,7 +14,8 @@
 // ShareNew (new.go) is the form for dedup=auto. It keeps its table between calls, so that it reads only new blocks and
 // their matches.
 //
-// Its lock lets one run at a time use the memory for that table, and comes before all other locks.
+// Its lock lets one run at a time use the memory for that table, and comes before all other locks. A user's run has a small
+// table of its own instead, so it neither waits for that lock nor discards the table of ShareNew.
 package dedup
 
 import (
@@ -87,16 +88,29 @@ func (j *Job) Run(ctx context.Context, tops []vfs.Ino, progress jobs.Progress) (
 	defer j.running.Unlock()
 	// The memory is enough for only one table.
 	j.known = nil
-	r := &run{tableSize: j.TableSize}
+	p := &jobs.Pass{Txn: j.txn, FS: j.files, Tops: tops}
+	err := runWithTable(ctx, p, j.TableSize, progress)
+	return p.Outcome, err
+}
+
+// RunPass is Run for a user's pass. It changes no stored block, and only the block maps of that user's files.
+func (j *Job) RunPass(ctx context.Context, p *jobs.Pass, progress jobs.Progress) error {
+	const shareOfTable, minTableSize = 4, 4
+	return runWithTable(ctx, p, max(j.TableSize/shareOfTable, minTableSize), progress)
+}
+
+func runWithTable(ctx context.Context, pass *jobs.Pass, tableSize int, progress jobs.Progress) error {
+	r := &run{tableSize: tableSize}
 	r.sharer = sharer{
-		Pass: jobs.Pass{Txn: j.txn, FS: j.files, Tops: tops},
+		Pass: pass, sameOwner: pass.User != nil,
 		differs: func(p pair) {
 			p.collision++
 			r.offer(p.duplicate, p.signature)
 		},
 		keptLater: func(p pair) { r.table[p.signature] = p.duplicate },
 	}
-	return r.Run(ctx, func() error { return r.walkInParts(ctx, progress) })
+	_, err := r.Run(ctx, func() error { return r.walkInParts(ctx, progress) })
+	return err
 }
 
 func (r *run) walkInParts(ctx context.Context, progress jobs.Progress) error {
@@ -105,7 +119,7 @@ func (r *run) walkInParts(ctx context.Context, progress jobs.Progress) error {
 	var doneBytes int64
 	for part := range parts {
 		r.table = map[signature]site{}
-		err := r.FS.EachFile(r.Tops, func(file vfs.Attr) error {
+		err := r.EachFile(func(file vfs.Attr) error {
 			return r.FS.EachBlock(file.Ino, func(number int64, b blocks.Ref) error {
 				if int64(b.PlainSum)*parts>>32 != part {
 					return nil

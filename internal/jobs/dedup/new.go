@@ -36,7 +36,7 @@ func (j *Job) ShareNew(ctx context.Context, files []vfs.Attr) (unreadable int64,
 	defer j.running.Unlock()
 	for {
 		r := &newRun{known: j.known, capacity: j.TableSize * bytesPerTableEntry / bytesPerKnownBlock, isFresh: j.known == nil}
-		r.sharer = sharer{Pass: jobs.Pass{Txn: j.txn, FS: j.files}, sameOwner: true, differs: r.keepDuplicate, keptLater: r.keepDuplicate}
+		r.sharer = sharer{Pass: &jobs.Pass{Txn: j.txn, FS: j.files}, sameOwner: true, differs: r.keepDuplicate, keptLater: r.keepDuplicate}
 		if r.isFresh {
 			if err := r.load(ctx); err != nil {
 				return 0, err

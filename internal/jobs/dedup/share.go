@@ -15,7 +15,7 @@ import (
 
 // sharer compares pairs of blocks in batches, and shares the equal ones.
 type sharer struct {
-	jobs.Pass
+	*jobs.Pass
 	// sameOwner forbids sharing between files of different owners.
 	sameOwner bool
 	// differs is told of a pair whose original cannot replace its duplicate. It may add pairs.

@@ -48,7 +48,7 @@ type converter struct {
 }
 
 func (r *run) withConverter(ctx context.Context, work func(*converter) error) error {
-	return r.recompressor.Rewrite(ctx, func(w *recompress.Rewriter) error {
+	return r.recompressor.RewriteFor(ctx, r.pass, func(w *recompress.Rewriter) error {
 		c := &converter{run: r, rewriter: w, workers: make([]worker, min(runtime.GOMAXPROCS(0)+1, maxWorkers))}
 		for i := range c.workers {
 			defer c.workers[i].free()
@@ -175,8 +175,16 @@ func (v *conversion) appendWanted(list []vfs.NumberedBlock, piece relatives.Matc
 	}
 	i := sort.Search(len(v.window), func(i int) bool { return v.window[i].Number >= span.First })
 	for ; i < len(v.window) && v.window[i].Number < span.End; i++ {
-		if v.wants(v.window[i].Block) {
-			list = append(list, v.window[i])
+		b := v.window[i]
+		if !v.wants(b.Block) {
+			continue
+		}
+		allowed, err := v.rewriter.MayReplace(b.Ref, vfs.Ino(v.file.ID), b.Number)
+		if err != nil {
+			return nil, err
+		}
+		if allowed {
+			list = append(list, b)
 		}
 	}
 	return list, nil

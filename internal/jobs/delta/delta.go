@@ -34,6 +34,9 @@ import (
 // MinFileSize is the size below which a file neither gets a base nor serves as one, unless a user names the base.
 const MinFileSize = relatives.MinFileSize
 
+// ErrUnreadableBase is the error of a user's pass whose base that user may not read.
+var ErrUnreadableBase = errors.New("you may not read the base, or it has been deleted; name another")
+
 // Job makes deltas in one volume.
 type Job struct {
 	txn          *txn.Manager
@@ -49,6 +52,8 @@ func New(m *txn.Manager, files *vfs.FS, recompressor *recompress.Job) *Job {
 // run is one call of Run or Auto.
 type run struct {
 	*Job
+	// pass has no trees in a call of Auto.
+	pass    *jobs.Pass
 	sources *sources
 	catalog *relatives.Catalog
 	// namedBase is the base that a user has named, or nil.
@@ -60,9 +65,12 @@ type run struct {
 	sharedByOthersThan map[uint32]bitset.Set[index.BlockID]
 }
 
-func (j *Job) newRun(ctx context.Context, claim recompress.Claim) *run {
+func (j *Job) newRun(ctx context.Context, pass *jobs.Pass, claim recompress.Claim) *run {
 	const minCatalogBytes = 8 << 20
-	r := &run{Job: j, sources: newSources(ctx, j.txn, j.files), claim: claim, sharedByOthersThan: map[uint32]bitset.Set[index.BlockID]{}}
+	r := &run{
+		Job: j, pass: pass, sources: newSources(ctx, j.txn, j.files), claim: claim,
+		sharedByOthersThan: map[uint32]bitset.Set[index.BlockID]{},
+	}
 	r.catalog = relatives.NewCatalog(max(j.txn.Blocks.Memory.Budget/32, minCatalogBytes), func(id uint64) *relatives.File {
 		return r.sources.open(vfs.Ino(id))
 	})
@@ -72,21 +80,32 @@ func (j *Job) newRun(ctx context.Context, claim recompress.Claim) *run {
 // Run converts the files in some trees. It changes no times. If base is zero, each file's bases are found among the older
 // files with the same owner. Otherwise every file gets that base, which may be in a snapshot.
 func (j *Job) Run(ctx context.Context, tops []vfs.Ino, base vfs.Ino, progress jobs.Progress) (jobs.Outcome, error) {
+	pass := &jobs.Pass{Txn: j.txn, FS: j.files, Tops: tops}
+	err := j.RunPass(ctx, pass, base, progress)
+	return pass.Outcome, err
+}
+
+// RunPass is Run for a pass that may have a user. That user must be allowed to read the base.
+func (j *Job) RunPass(ctx context.Context, pass *jobs.Pass, base vfs.Ino, progress jobs.Progress) error {
 	if err := j.txn.Features().Require(features.Deltas); err != nil {
-		return jobs.Outcome{}, err
+		return err
 	}
-	r, pass := j.newRun(ctx, j.txn.Claims.Blocks), jobs.Pass{Txn: j.txn, FS: j.files, Tops: tops}
-	return pass.Run(ctx, func() error {
+	if pass.User != nil && base != 0 && !j.files.MayRead(pass.User, base) {
+		return ErrUnreadableBase
+	}
+	r := j.newRun(ctx, pass, j.txn.Claims.Blocks)
+	_, err := pass.Run(ctx, func() error {
 		return r.withConverter(ctx, func(c *converter) error {
-			err := r.convertTrees(ctx, c, tops, base, progress)
+			err := r.convertTrees(ctx, c, base, progress)
 			pass.Changed, pass.Unreadable = c.changed, c.unreadable.Load()+r.sources.damagedFiles
 			pass.Excluded, pass.Serving = r.excluded, r.serving
 			return err
 		})
 	})
+	return err
 }
 
-func (r *run) convertTrees(ctx context.Context, c *converter, tops []vfs.Ino, base vfs.Ino, progress jobs.Progress) error {
+func (r *run) convertTrees(ctx context.Context, c *converter, base vfs.Ino, progress jobs.Progress) error {
 	minSize := int64(MinFileSize)
 	if base != 0 {
 		minSize, r.namedBase = 1, r.sources.open(base)
@@ -96,7 +115,7 @@ func (r *run) convertTrees(ctx context.Context, c *converter, tops []vfs.Ino, ba
 	}
 	var files []listedFile
 	var doneBytes, totalBytes int64
-	err := r.files.EachFile(tops, func(attr vfs.Attr) error {
+	err := r.pass.EachFile(func(attr vfs.Attr) error {
 		if attr.Size >= minSize && attr.Ino != base {
 			files = append(files, listed(attr))
 		}
@@ -117,6 +136,9 @@ func (r *run) convertTrees(ctx context.Context, c *converter, tops []vfs.Ino, ba
 		if err := report(file.size); err != nil {
 			return err
 		}
+		if err := c.rewriter.Yield(ctx); err != nil {
+			return err
+		}
 		doneBytes += file.size
 	}
 	return nil
@@ -124,7 +146,7 @@ func (r *run) convertTrees(ctx context.Context, c *converter, tops []vfs.Ino, ba
 
 func (r *run) convertFile(ctx context.Context, c *converter, ino vfs.Ino, report func(offset int64) error) error {
 	file := r.sources.open(ino)
-	if file == nil {
+	if file == nil || r.pass.User != nil && file.Owner != r.pass.User.UID {
 		return r.sources.failure()
 	}
 	var plan relatives.Plan
@@ -172,7 +194,7 @@ func (j *Job) Auto(ctx context.Context, ino vfs.Ino, candidates func() ([]vfs.In
 			return err
 		}
 	}
-	r := j.newRun(ctx, j.txn.Claims.BlocksIfRoom)
+	r := j.newRun(ctx, new(jobs.Pass), j.txn.Claims.BlocksIfRoom)
 	file := r.sources.open(ino)
 	if file == nil || len(file.Tensors) == 0 || !r.hasWork(file) {
 		return r.sources.failure()

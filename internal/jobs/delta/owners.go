@@ -18,7 +18,8 @@ import (
 // findPlan chooses a file's bases. It leaves out the tensors that have a block in common with a file of another owner.
 func (r *run) findPlan(file *relatives.File) relatives.Plan {
 	plan := r.catalog.Plan(file)
-	if len(plan.Matches) == 0 {
+	// In a user's pass, the Rewriter leaves such blocks out without reading other users' block maps.
+	if len(plan.Matches) == 0 || r.pass.User != nil {
 		return plan
 	}
 	blockSize, leftOut := r.txn.Store.BlockSize(), map[relatives.Match]bool{}

@@ -8,12 +8,16 @@
 // The stored sizes in the inodes that have the block are wrong afterwards, until a recount. The same commit records in
 // the totals that one is due, so a recount that is cut short is resumed, also after a crash.
 //
+// A user's job changes only the blocks that are that user's alone, and takes turns with other jobs (owner.go).
+//
 // Its lock lets one job at a time replace payloads or recount, and comes before all other locks. A Rewriter's mutex is
 // taken inside a commit.
 package recompress
 
 import (
 	"context"
+	"sync/atomic"
+	"time"
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
@@ -28,20 +32,23 @@ import (
 type Job struct {
 	// BatchBytes is how many plain bytes one commit rewrites.
 	BatchBytes int
+	// Turn is how long a user's job may keep other jobs waiting.
+	Turn time.Duration
 
 	txn     *txn.Manager
 	files   *vfs.FS
 	running wait.Mutex
+	waiting atomic.Int64 // the jobs that want that lock
 }
 
 // New returns a job with batches of the usual size.
 func New(m *txn.Manager, files *vfs.FS) *Job {
-	return &Job{txn: m, files: files, BatchBytes: m.Blocks.Memory.BatchBytes}
+	return &Job{txn: m, files: files, BatchBytes: m.Blocks.Memory.BatchBytes, Turn: 5 * time.Second}
 }
 
 // run is one call of Run.
 type run struct {
-	jobs.Pass
+	*jobs.Pass
 	rewriter    *Rewriter
 	plain, slab []byte
 
@@ -60,24 +67,35 @@ type sighting struct {
 // Run recompresses the files in some trees. It changes no times. A block that is shared by files with different settings
 // gets the setting of the last.
 func (j *Job) Run(ctx context.Context, tops []vfs.Ino, progress jobs.Progress) (jobs.Outcome, error) {
-	r := &run{Pass: jobs.Pass{Txn: j.txn, FS: j.files, Tops: tops}, queued: map[index.BlockID]sighting{}}
-	return r.Run(ctx, func() error {
-		return j.Rewrite(ctx, func(w *Rewriter) error {
+	p := &jobs.Pass{Txn: j.txn, FS: j.files, Tops: tops}
+	err := j.RunPass(ctx, p, progress)
+	return p.Outcome, err
+}
+
+// RunPass is Run for a pass that may have a user.
+func (j *Job) RunPass(ctx context.Context, p *jobs.Pass, progress jobs.Progress) error {
+	r := &run{Pass: p, queued: map[index.BlockID]sighting{}}
+	_, err := r.Run(ctx, func() error {
+		return j.RewriteFor(ctx, p, func(w *Rewriter) error {
 			r.rewriter, r.plain, r.slab = w, make([]byte, j.BatchBytes), make([]byte, j.BatchBytes)
 			return r.walk(ctx, progress)
 		})
 	})
+	return err
 }
 
 func (r *run) walk(ctx context.Context, progress jobs.Progress) error {
 	var doneBytes int64
-	err := r.FS.EachFile(r.Tops, func(file vfs.Attr) error {
+	err := r.EachFile(func(file vfs.Attr) error {
 		setting := r.Txn.Blocks.Effective(r.FS.SettingOf(file.Ino))
 		return r.FS.EachBlock(file.Ino, func(number int64, b blocks.Ref) error {
 			if isOutdated(b.Block, setting) {
-				if err := r.add(ctx, b.ID, sighting{file.Ino, number, setting}); err != nil {
+				if err := r.add(ctx, b, sighting{file.Ino, number, setting}); err != nil {
 					return err
 				}
+			}
+			if err := r.rewriter.Yield(ctx); err != nil {
+				return err
 			}
 			doneBytes += int64(b.PlainSize)
 			return progress.Report(ctx, doneBytes, r.LogicalBytes)
@@ -97,11 +115,14 @@ func isOutdated(b index.Block, setting codec.Setting) bool {
 	return b.Recipe != index.RecipeOf(setting)
 }
 
-func (r *run) add(ctx context.Context, id index.BlockID, seen sighting) error {
-	if _, queued := r.queued[id]; !queued {
-		r.ids = append(r.ids, id)
+func (r *run) add(ctx context.Context, b blocks.Ref, seen sighting) error {
+	if allowed, err := r.rewriter.MayReplace(b, seen.file, seen.number); err != nil || !allowed {
+		return err
 	}
-	r.queued[id] = seen
+	if _, queued := r.queued[b.ID]; !queued {
+		r.ids = append(r.ids, b.ID)
+	}
+	r.queued[b.ID] = seen
 	if len(r.ids)*r.Txn.Store.Superblock.BlockSize < len(r.plain) {
 		return nil
 	}

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
@@ -28,6 +29,10 @@ type Replacement struct {
 // Rewriter gives blocks new payloads, and remembers whose stored sizes that makes wrong. It is safe for concurrent use.
 type Rewriter struct {
 	job *Job
+	// owner is nil unless the work is a user's.
+	owner *owner
+	// began is when the Rewriter got the job's lock. It is zero while it does not have that.
+	began time.Time
 	// shareCountAtStart shows whether any block can have passed to another file since the start.
 	shareCountAtStart uint64
 
@@ -40,18 +45,52 @@ type Rewriter struct {
 // Rewrite calls work with the sole right to replace payloads, and then repairs the stored sizes of the files. If work fails,
 // Resume repairs them later.
 func (j *Job) Rewrite(ctx context.Context, work func(*Rewriter) error) error {
-	if err := j.running.Lock(ctx); err != nil {
+	return (&Rewriter{job: j}).run(ctx, work)
+}
+
+func (w *Rewriter) run(ctx context.Context, work func(*Rewriter) error) error {
+	defer w.unlock()
+	if err := w.begin(ctx); err != nil {
 		return err
 	}
-	defer j.running.Unlock()
-	w := &Rewriter{job: j, toRecount: map[vfs.Ino]bool{}, othersAffected: j.txn.State().Recounting, shareCountAtStart: j.files.ShareCount()}
+	if err := work(w); err != nil {
+		return err
+	}
+	return w.recount(ctx)
+}
+
+// begin takes the job's lock. The caller must call unlock even if it fails.
+func (w *Rewriter) begin(ctx context.Context) error {
+	j := w.job
+	j.waiting.Add(1)
+	err := j.running.Lock(ctx)
+	j.waiting.Add(-1)
+	if err != nil {
+		return err
+	}
+	w.began = time.Now()
+	w.toRecount, w.othersAffected, w.shareCountAtStart = map[vfs.Ino]bool{}, j.txn.State().Recounting, j.files.ShareCount()
 	// After this commit, the reference counts include all the sharing that ShareCount has counted.
-	if err := j.txn.Sync(ctx); err != nil {
-		return err
+	err = j.txn.Sync(ctx)
+	if w.owner != nil {
+		w.owner.early = j.txn.CheckOwner(w.owner.uid)
 	}
-	switch err := work(w); {
-	case err != nil || !j.txn.State().Recounting:
-		return err
+	return err
+}
+
+func (w *Rewriter) unlock() {
+	if !w.began.IsZero() {
+		w.began = time.Time{}
+		w.job.running.Unlock()
+	}
+}
+
+// recount repairs the stored sizes that the Rewriter has made wrong since begin.
+func (w *Rewriter) recount(ctx context.Context) error {
+	j := w.job
+	switch {
+	case !j.txn.State().Recounting:
+		return nil
 	case w.othersAffected:
 		return j.recountAll(ctx)
 	}
@@ -109,6 +148,7 @@ type stagedBlock struct {
 	id        index.BlockID
 	record    index.Block
 	file      vfs.Ino
+	number    int64
 	exclusive bool
 }
 
@@ -142,7 +182,7 @@ func (w *Rewriter) Stage(ctx context.Context, batch []Replacement, claim Claim) 
 		release()
 	}}
 	for i, r := range batch {
-		staged.blocks[i] = stagedBlock{r.ID, payloads[i].Block, r.File, exclusive[i]}
+		staged.blocks[i] = stagedBlock{r.ID, payloads[i].Block, r.File, r.Number, exclusive[i]}
 	}
 	return staged, nil
 }
@@ -157,15 +197,19 @@ func (w *Rewriter) Commit(ctx context.Context, batches ...Staged) (changed int, 
 	err = m.Commit(ctx, func(e *txn.Edit) error {
 		w.mu.Lock()
 		defer w.mu.Unlock()
+		replace := func(b stagedBlock) (bool, error) { return w.replace(e, b) }
+		if w.owner != nil {
+			check := e.CheckOwner(w.owner.uid)
+			replace = func(b stagedBlock) (bool, error) { return w.replaceOwn(e, check, b) }
+		}
 		for _, staged := range batches {
 			for _, b := range staged.blocks {
-				references, err := e.ReplacePayload(b.id, b.record)
+				replaced, err := replace(b)
 				if err != nil {
 					return err
 				}
-				if references > 0 {
+				if replaced {
 					changed++
-					w.noteChanged(b)
 				}
 			}
 		}
@@ -174,13 +218,18 @@ func (w *Rewriter) Commit(ctx context.Context, batches ...Staged) (changed int, 
 	return changed, err
 }
 
-// noteChanged needs the mutex.
-func (w *Rewriter) noteChanged(b stagedBlock) {
+// replace needs the mutex.
+func (w *Rewriter) replace(e *txn.Edit, b stagedBlock) (changed bool, err error) {
+	references, err := e.ReplacePayload(b.id, b.record)
+	if err != nil || references == 0 {
+		return false, err
+	}
 	if b.exclusive && w.job.files.ShareCount() == w.shareCountAtStart {
 		w.toRecount[b.file] = true
 	} else {
 		w.othersAffected = true
 	}
+	return true, nil
 }
 
 // findExclusive reports, for each replacement, whether no block map has the block but that of its File, live or in snapshots.

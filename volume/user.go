@@ -1,0 +1,34 @@
+package volume
+
+import (
+	"context"
+
+	"github.com/gpufs/gpufs/internal/jobs"
+	"github.com/gpufs/gpufs/internal/private"
+)
+
+func (v privateVolume) DedupFor(user private.User, tops []private.Ino, progress jobs.Progress) (jobs.UserOutcome, error) {
+	return v.runPass(jobs.Dedup, user, tops, func(ctx context.Context, p *jobs.Pass) error { return v.dedup.RunPass(ctx, p, progress) })
+}
+
+func (v privateVolume) RecompressFor(user private.User, tops []private.Ino, progress jobs.Progress) (jobs.UserOutcome, error) {
+	return v.runPass(jobs.Recompress, user, tops, func(ctx context.Context, p *jobs.Pass) error {
+		return v.recompressor.RunPass(ctx, p, progress)
+	})
+}
+
+func (v privateVolume) DeltaFor(user private.User, tops []private.Ino, base private.Ino, progress jobs.Progress) (jobs.UserOutcome, error) {
+	return v.runPass(jobs.Delta, user, tops, func(ctx context.Context, p *jobs.Pass) error { return v.delta.RunPass(ctx, p, base, progress) })
+}
+
+// runPass is runJob for a user's job.
+func (v *Volume) runPass(kind jobs.Kind, user private.User, tops []private.Ino, job func(context.Context, *jobs.Pass) error,
+) (jobs.UserOutcome, error) {
+	outcome, err := jobs.Run(v.ctx, v.scheduler, kind, func(ctx context.Context) (jobs.UserOutcome, error) {
+		defer v.wakeMaintenance()
+		p := &jobs.Pass{Txn: v.txn, FS: v.files, Tops: tops, User: &user}
+		err := job(ctx, p)
+		return jobs.UserOutcome{Outcome: p.Outcome, Held: p.Held}, err
+	})
+	return outcome, publicError(err)
+}
