@@ -2,6 +2,8 @@ package volume
 
 import (
 	"context"
+	"iter"
+	"time"
 
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/private"
@@ -31,4 +33,14 @@ func (v *Volume) runPass(kind jobs.Kind, user private.User, tops []private.Ino, 
 		return jobs.UserOutcome{Outcome: p.Outcome, Held: p.Held}, err
 	})
 	return outcome, publicError(err)
+}
+
+func (v privateVolume) SnapshotTimes() iter.Seq2[string, time.Time] {
+	return func(yield func(string, time.Time) bool) {
+		for _, s := range v.txn.State().Snapshots {
+			if !yield(s.Name, s.Time) {
+				return
+			}
+		}
+	}
 }

@@ -41,7 +41,7 @@ func snapshotCommand() *cobra.Command {
 		Use:   "snapshot",
 		Short: "Create, schedule, compare, restore and delete snapshots",
 		Long: "A snapshot is a read-only copy of the whole volume at one instant. Its files are under MOUNTPOINT/.snapshots/NAME.\n" +
-			"Only root and the mount's owner can use snapshots.",
+			"Only root and the mount's owner can use snapshots, unless the mount option self_service lets other users read them.",
 		Example: "  gpufs snapshot create /mnt/x monday\n  cp /mnt/x/.snapshots/monday/notes /mnt/x/\n  gpufs snapshot delete /mnt/x monday",
 		RunE: func(c *cobra.Command, args []string) error {
 			var verbs []string
@@ -58,6 +58,8 @@ func snapshotCommand() *cobra.Command {
 		snapshotCreateCommand(),
 		snapshotListCommand(),
 		snapshotDiffCommand(),
+
+		orNamesForUsers(snapshotListCommand()),
 		snapshotRestoreCommand(),
 		snapshotDeleteCommand(),
 		snapshotPruneCommand(),

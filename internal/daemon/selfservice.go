@@ -92,3 +92,13 @@ func (d *daemon) deltaForUser(c volumeCall, args api.DeltaArgs) (api.Outcome, er
 			return outcome, err
 		})
 }
+
+func (d *daemon) nameSnapshots(c volumeCall, args api.ProofArgs) (list api.SnapshotNames, err error) {
+	if err := c.CheckProof(uint64(volume.SnapshotsDirectory), args.Proof); err != nil {
+		return list, err
+	}
+	for name, created := range private.VolumeOf(c.volume).SnapshotTimes() {
+		list.Snapshots = append(list.Snapshots, api.SnapshotName{Name: api.Text(name), Time: created})
+	}
+	return list, nil
+}

@@ -1,6 +1,7 @@
 package private
 
 import (
+	"iter"
 	"time"
 
 	"github.com/gpufs/gpufs/codec"
@@ -92,6 +93,8 @@ type Volume interface {
 	DedupFor(user User, tops []Ino, progress jobs.Progress) (jobs.UserOutcome, error)
 	RecompressFor(user User, tops []Ino, progress jobs.Progress) (jobs.UserOutcome, error)
 	DeltaFor(user User, tops []Ino, base Ino, progress jobs.Progress) (jobs.UserOutcome, error)
+	// SnapshotTimes lists the name and the time of each snapshot, the oldest first. It reads nothing.
+	SnapshotTimes() iter.Seq2[string, time.Time]
 	// LocateBases serves the locate of a direct transfer: it returns the names in a directory that lead to the bases of some of
 	// a file's blocks, as far as the caller may read those.
 	LocateBases(dir, file Ino, batch *transfer.Batch, caller transfer.Caller) ([]string, error)

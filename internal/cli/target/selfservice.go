@@ -1,0 +1,33 @@
+package target
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/volume"
+)
+
+// SnapshotNames lists the snapshots of the mount that contains a path, for a user who may read its directory of snapshots.
+func SnapshotNames(ctx context.Context, path string) ([]api.SnapshotName, error) {
+	file, err := Locate(path)
+	if err != nil {
+		return nil, err
+	}
+	t, err := file.TargetForAnyUser()
+	if err != nil {
+		return nil, err
+	}
+	var args api.ProofArgs
+	// Without self-service, the daemon's refusal says what to do.
+	if t.Daemon.Status.SelfService {
+		directory := filepath.Join(t.Mount.Point, volume.SnapshotsName)
+		if args.Proof, err = t.Daemon.Proof(directory); err != nil {
+			return nil, fmt.Errorf("cannot read %s: %w; name a mount of the whole volume", directory, err)
+		}
+	}
+	list, _, err := control.Do(ctx, t.Daemon, api.NameSnapshots, args, nil)
+	return list.Snapshots, err
+}
