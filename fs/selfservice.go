@@ -2,7 +2,6 @@ package fs
 
 import (
 	"errors"
-	"os"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -89,7 +88,7 @@ func (f *filesystem) fillEntryForCaller(header *fuse.InHeader, out *fuse.EntryOu
 // wouldGainFrom reports whether a privileged file would give the caller a right that they lack. Those who can enter .snapshots
 // without self-service count as having all rights, and an unknown caller as having none.
 func (c caller) wouldGainFrom(a volume.Attr, hasCapabilities bool) bool {
-	if c.uid == 0 || int(c.uid) == os.Geteuid() || c.has(unix.CAP_DAC_READ_SEARCH) || c.has(unix.CAP_DAC_OVERRIDE) {
+	if administers(c.uid) || c.has(unix.CAP_DAC_READ_SEARCH) || c.has(unix.CAP_DAC_OVERRIDE) {
 		return false
 	}
 	return !c.isKnown() || hasCapabilities || a.Mode&syscall.S_IFMT != syscall.S_IFREG ||

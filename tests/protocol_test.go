@@ -1,6 +1,7 @@
 package tests
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -51,5 +52,8 @@ func TestPythonSpeaksTheControlProtocol(t *testing.T) {
 		require.Len(t, m.snapshots(), 1)
 		// The shell skips an interpreter in root's home, which this user cannot run.
 		m.shellAsNobody(`python3 ` + script + ` other_user "$PWD"`).ok(t)
+		m.shell(`mkdir -m 700 closed; echo x | tee closed/own own > public; chown 65534 closed/own own`)
+		m.restart("self_service")
+		m.shellAsNobody(fmt.Sprintf(`HIDDEN=%d python3 %s self_service "$PWD"`, m.stat("closed/own").Ino, script)).ok(t)
 	})
 }

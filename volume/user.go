@@ -23,13 +23,18 @@ func (v privateVolume) DeltaFor(user private.User, tops []private.Ino, base priv
 	return v.runPass(jobs.Delta, user, tops, func(ctx context.Context, p *jobs.Pass) error { return v.delta.RunPass(ctx, p, base, progress) })
 }
 
+// ordinaryUser is the claimant of a user's job.
+type ordinaryUser struct{}
+
+func (ordinaryUser) MayUseRootRoom() bool { return false }
+
 // runPass is runJob for a user's job.
 func (v *Volume) runPass(kind jobs.Kind, user private.User, tops []private.Ino, job func(context.Context, *jobs.Pass) error,
 ) (jobs.UserOutcome, error) {
 	outcome, err := jobs.Run(v.ctx, v.scheduler, kind, func(ctx context.Context) (jobs.UserOutcome, error) {
 		defer v.wakeMaintenance()
 		p := &jobs.Pass{Txn: v.txn, FS: v.files, Tops: tops, User: &user}
-		err := job(ctx, p)
+		err := job(context.WithValue(ctx, private.ClaimantKey{}, ordinaryUser{}), p)
 		return jobs.UserOutcome{Outcome: p.Outcome, Held: p.Held}, err
 	})
 	return outcome, publicError(err)

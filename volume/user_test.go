@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/jobs/delta"
 	"github.com/gpufs/gpufs/internal/private"
+	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
@@ -252,5 +254,20 @@ func TestAUsersJobLetsOthersHaveATurn(t *testing.T) {
 	require.True(t, overtaken)
 	require.EqualValues(t, 2000, outcome.Changed)
 	r.requireExactStoredSize("long")
+	r.requireClean()
+}
+
+func TestAUsersJobLeavesRootsRoom(t *testing.T) {
+	r := newRig(t, memdisk.New(32<<20))
+	r.open()
+	r.private().KeepRoomForRoot(true)
+	r.put("grows", bytes.Repeat([]byte("abcdefg"), 5<<20))
+	r.giveTo(alice.UID, "grows")
+	r.useCodec("none")
+	_, err := r.private().RecompressFor(alice, wholeTree, nil)
+	require.ErrorIs(t, err, errNoSpace)
+	outcome, err := r.Recompress([]Ino{Root}, nil)
+	require.ErrorIs(t, err, errNoSpace)
+	require.Greater(t, outcome.Changed, int64(100))
 	r.requireClean()
 }

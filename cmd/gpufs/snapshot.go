@@ -56,10 +56,8 @@ func snapshotCommand() *cobra.Command {
 	}
 	command.AddCommand(
 		snapshotCreateCommand(),
-		snapshotListCommand(),
-		snapshotDiffCommand(),
-
 		orNamesForUsers(snapshotListCommand()),
+		snapshotDiffCommand(),
 		snapshotRestoreCommand(),
 		snapshotDeleteCommand(),
 		snapshotPruneCommand(),

@@ -126,6 +126,14 @@ func (u *userConnections) remove(uid uint32) {
 var errNeedsSelfService = api.Errorf(api.CodeWrongUser, "that mount belongs to another user, who has not allowed this; "+
 	"run it as the owner or as root, or ask them to run gpufs restart MOUNTPOINT -o self_service")
 
+// CheckSelfService returns the error with which the daemon would refuse this user a command that needs self-service, or nil.
+func (d *Daemon) CheckSelfService() error {
+	if d.Limited && !d.Status.SelfService {
+		return errNeedsSelfService
+	}
+	return nil
+}
+
 // routeUser is route for a caller who is not an administrator. Any ticket will do, since no such command covers the whole volume.
 func (s *Server) routeUser(request api.Request, granted access) (boundHandler, error) {
 	h := s.handlers[request.Command]

@@ -41,7 +41,6 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.Delta, d.delta)
 	handleOnVolume(d, api.ListSnapshots, d.listSnapshots)
 	handleOnVolume(d, api.DiffSnapshots, d.diffSnapshots)
-
 	handleOnVolume(d, api.NameSnapshots, d.nameSnapshots)
 	handleOnVolume(d, api.CreateSnapshot, d.createSnapshot)
 	handleOnVolume(d, api.DeleteSnapshot, d.deleteSnapshot)

@@ -1,5 +1,6 @@
 # tests/protocol_test.go appends this file to the client in docs/protocol.md. The arguments are the name of a function
 # below, and a directory in a mount.
+import select
 import sys
 
 
@@ -121,6 +122,35 @@ def subtree(directory):
 
 def other_user(mount):
     assert refusal(mount, "describe").code == "wrong-user"
+    assert refusal(mount, "dedup", {"inodes": [1]}).code == "wrong-user"
+    _, status = call(mount, "greet")
+    assert {key for key, value in status.items() if is_set(value)} == {"state", "mountpoint", "device"}, status
+
+
+def is_set(value):
+    return any(map(is_set, value.values())) if isinstance(value, dict) else bool(value)
+
+
+def self_service(mount):
+    connection, name = connect(mount)
+    connection.close()
+    own, proof = os.stat(mount + "/own").st_ino, os.getxattr(mount + "/own", "user.gpufs.proof." + name).decode()
+    assert call(mount, "recompress", {"inodes": [own], "proofs": [proof]})[0]["files"] == 1
+    assert refusal(mount, "recompress", {"inodes": [own]}).code == "bad-request"
+    for other in int(os.environ["HIDDEN"]), 123456:
+        assert refusal(mount, "dedup", {"inodes": [other], "proofs": [proof]}).code == "wrong-user"
+        assert refusal(mount, "delta", {"inodes": [own], "proofs": [proof], "base": other, "base_proof": proof}).code == "wrong-user"
+    assert refusal(mount, "name-snapshots", {"proof": proof}).code == "wrong-user"
+
+    # The base is a directory. That error is not written for users, so they get a general one.
+    base_proof = os.getxattr(mount, "user.gpufs.proof." + name).decode()
+    error = refusal(mount, "delta", {"inodes": [own], "proofs": [proof], "base": os.stat(mount).st_ino, "base_proof": base_proof})
+    assert error.code == "failed" and "daemon log" in str(error), error
+
+    # Only eight of these are admitted, so the daemon answers one of them unasked.
+    idle = [connect(mount)[0] for _ in range(9)]
+    [answered, *_], _, _ = select.select(idle, [], [], 25)
+    assert json.loads(answered.makefile("rb").readline())["error"]["code"] == "busy"
 
 
 def hold_and_exit(mount):

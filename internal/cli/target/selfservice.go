@@ -20,14 +20,14 @@ func SnapshotNames(ctx context.Context, path string) ([]api.SnapshotName, error)
 	if err != nil {
 		return nil, err
 	}
-	var args api.ProofArgs
-	// Without self-service, the daemon's refusal says what to do.
-	if t.Daemon.Status.SelfService {
-		directory := filepath.Join(t.Mount.Point, volume.SnapshotsName)
-		if args.Proof, err = t.Daemon.Proof(directory); err != nil {
-			return nil, fmt.Errorf("cannot read %s: %w; name a mount of the whole volume", directory, err)
-		}
+	if err := t.Daemon.CheckSelfService(); err != nil {
+		return nil, err
 	}
-	list, _, err := control.Do(ctx, t.Daemon, api.NameSnapshots, args, nil)
+	directory := filepath.Join(t.Mount.Point, volume.SnapshotsName)
+	proof, err := t.Daemon.Proof(directory)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read %s: %w; name a mount of the whole volume", directory, err)
+	}
+	list, _, err := control.Do(ctx, t.Daemon, api.NameSnapshots, api.ProofArgs{Proof: proof}, nil)
 	return list.Snapshots, err
 }

@@ -69,6 +69,9 @@ func FindTrees(paths []string) ([]*Trees, error) {
 		if err != nil {
 			return nil, err
 		}
+		if err := t.Daemon.CheckSelfService(); err != nil {
+			return nil, err
+		}
 		if file.Ino.InSnapshot() {
 			return nil, InSnapshotError(path)
 		}

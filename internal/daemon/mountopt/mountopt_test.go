@@ -39,7 +39,7 @@ func TestOptionsAsPeopleTypeThem(t *testing.T) {
 		"codec=lz4,compress": "", "compress=zlib:0": "codec=deflate", "compress=lzo": "codec=lz4", "compress=no": "codec=none",
 		"Max-Size=1.5T, RO": "max_size=1536G,ro", "metrics=9747": "metrics=127.0.0.1:9747", "metrics=:80": "metrics=127.0.0.1:80",
 		"metrics=[::]:1,metrics=off": "", "atime,relatime,strictatime": "atime=off", "ATIME=Yes,noatime": "atime=on",
-		"create=false": "create=no",
+		"create=false": "create=no", "allow_other,self-service": "allow_other,self_service=on", "self_service,self_service=no": "",
 	} {
 		got, err := Parse([]string{typed})
 		require.NoError(t, err, typed)
@@ -51,6 +51,7 @@ func TestOptionsAsPeopleTypeThem(t *testing.T) {
 		"egnine=cpu": "mean engine=?", "or": "mean ro?", "allowother": "mean allow_other?", "io=driect": "mean direct?",
 		"filter=non": "mean none?", "noatmie": "mean noatime?", "codec=zstd:x": "not a number", "compress=zstd:16": "1 to 9",
 		"codec=zstd:": "mean zstd?", "ro=0": "mean ro?", "metrics=65536": "use a port", "banana": "lists the options",
+		"self_service=": "self_service=", "selfservice": "mean self_service=?",
 	} {
 		_, err := Parse([]string{typo})
 		require.ErrorContains(t, err, advice, typo)
