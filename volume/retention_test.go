@@ -13,10 +13,12 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
+	"github.com/gpufs/gpufs/internal/txn"
 )
 
 func scheduledRig(t *testing.T, change string) *rig {
@@ -183,6 +185,10 @@ func TestScheduleReportsAFullDiskAndGoesOn(t *testing.T) {
 	require.Len(t, r.private().SnapshotNames(), 2, "no snapshot expires for one that was not taken")
 	require.False(t, r.private().ScheduleIsDue(atHour(2).Add(time.Second)))
 
+	require.NoError(t, r.private().ChangeSchedule("hourly=1"), "a full disk must not keep a user from keeping less")
+	outcome, _ := r.private().RunSchedule(atHour(2))
+	require.Equal(t, []string{autoName(0)}, outcome.Names)
+
 	r.disk.SetNeighbour(false)
 	require.NotEmpty(t, r.tick(atHour(2).Add(time.Minute)).Created)
 	require.NoError(t, r.private().Schedule().Problem)
@@ -250,4 +256,25 @@ func TestPowerCutLeavesTheScheduleAbleToFinish(t *testing.T) {
 		after.kill()
 	}
 	require.Equal(t, map[int]bool{4: true, 5: true, 2: true}, seen)
+}
+
+func TestCheckFindsSettingsInAStoreWithoutTheFeature(t *testing.T) {
+	r := openRig(t)
+	r.spoilIndex(func(b *index.Batch, _ *index.BlockTable) { b.SetSetting(index.CopiedSetting("schedule"), "daily=1") })
+	require.Contains(t, fmt.Sprint(r.check().IndexProblems), "lacks the feature retention")
+}
+
+func TestAScheduleThatCannotBeReadDeletesNothingAndCanBeEnded(t *testing.T) {
+	r := scheduledRig(t, "hourly=2")
+	r.rewriteHourly(2, testBlock)
+	require.NoError(t, r.commit(func(e *txn.Edit) error {
+		e.SetSetting(index.CopiedSetting("schedule"), "hourly=1 nonsense")
+		return nil
+	}))
+	require.ErrorContains(t, r.private().Schedule().Problem, "nonsense")
+	require.False(t, r.private().ScheduleIsDue(atHour(9)))
+	require.ErrorContains(t, r.private().ChangeSchedule("daily=1"), "off")
+	require.NoError(t, r.private().ChangeSchedule("off"))
+	require.NoError(t, r.private().Schedule().Problem)
+	require.Len(t, r.private().SnapshotNames(), 2)
 }

@@ -37,7 +37,8 @@ func snapshotPruneCommand() *cobra.Command {
 				args.KeepLast = new(int(count))
 			}
 			if hasAge {
-				if args.OlderThan, err = human.ParseDuration(olderThan); err != nil {
+				args.OlderThan, err = human.ParseDuration(olderThan)
+				if err != nil {
 					return usage.Errorf("--older-than: %v", err)
 				}
 				// The protocol takes zero for a missing argument.

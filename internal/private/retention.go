@@ -7,12 +7,15 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/retention"
 )
 
-// Package retention documents these types.
 type (
-	ScheduleStatus  = retention.Status
+	// ScheduleStatus describes the schedule.
+	ScheduleStatus = retention.Status
+	// ScheduleOutcome is what a run of the schedule did, or would do.
 	ScheduleOutcome = retention.Outcome
-	PruneRule       = retention.PruneRule
-	Deletion        = retention.Deletion
+	// PruneRule selects the snapshots that prune deletes.
+	PruneRule = retention.PruneRule
+	// Deletion describes some snapshots that were deleted together, or would be.
+	Deletion = retention.Deletion
 )
 
 // Retention has the operations of the snapshot schedule and of prune. The periods of the schedule are those of the time zone

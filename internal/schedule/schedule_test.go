@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"slices"
 	"testing"
 	"time"
 	_ "time/tzdata"
@@ -58,7 +59,7 @@ func (h *history) at(now time.Time) {
 		return
 	}
 	// Stored times have no zone.
-	all := append(h.times, now.UTC())
+	all := append(slices.Clone(h.times), now.UTC())
 	h.times, h.taken = nil, h.taken+1
 	for i, keep := range h.Keeps(all, now.Location()) {
 		if keep {

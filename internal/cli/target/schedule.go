@@ -28,4 +28,6 @@ func (t Target) Schedule() (s api.Schedule, err error) {
 	return s, err
 }
 
-func offlineSchedule(v *volume.Volume) api.Schedule { return toapi.Schedule(private.VolumeOf(v).Schedule(), false) }
+func offlineSchedule(v *volume.Volume) api.Schedule {
+	return toapi.Schedule(private.VolumeOf(v).Schedule(), false)
+}

@@ -181,7 +181,8 @@ func (j *Job) Run(ctx context.Context, now time.Time) (o Outcome, err error) {
 		return o, err
 	}
 	defer j.running.Unlock()
-	if o.Schedule, err = j.stored(); err != nil || !j.mayRun(o.Schedule) {
+	o.Schedule, err = j.stored()
+	if err != nil || !j.mayRun(o.Schedule) {
 		return o, err
 	}
 	var takeErr error
@@ -263,7 +264,8 @@ func (j *Job) needsSnapshot(ctx context.Context, s schedule.Schedule, now time.T
 
 // Preview returns what Change and then Run would do. It changes nothing.
 func (j *Job) Preview(ctx context.Context, change string, now time.Time) (o Outcome, err error) {
-	if o.Schedule, err = j.changed(change); err != nil || !o.Schedule.IsOn() {
+	o.Schedule, err = j.changed(change)
+	if err != nil || !o.Schedule.IsOn() {
 		return o, err
 	}
 	if err := j.txn.Sync(ctx); err != nil {
