@@ -3,12 +3,16 @@ package tests
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
 
 func TestSnapshotDiffListsWhatChanged(t *testing.T) {
@@ -59,4 +63,27 @@ func TestSnapshotDiffListsWhatChanged(t *testing.T) {
 	m.unmount()
 	require.Equal(t, long, gpufs(t, "snapshot", "diff", m.store, "tuesday").ok(t))
 	m.mount()
+}
+
+// Long names that do not compress are the worst case for the change lists, which repeat each of them.
+func TestNamesInSnapshotsCanBeDeletedFromAFullDisk(t *testing.T) {
+	m := mountedOnSmallDisk(t, "24m")
+	name := func(n int) string { return m.path(fmt.Sprintf("%x", sample.Random.Make(uint64(n), 120))) }
+	const names = 2000
+	for n := range names {
+		require.NoError(t, syscall.Mknod(name(n), syscall.S_IFREG|0o644, 0))
+	}
+	m.snapshot("create", "s")
+	fill(t, func(n int) error {
+		return os.WriteFile(m.path(fmt.Sprint(n)), sample.Random.Make(uint64(n), 100<<10), 0o644)
+	})
+	require.Error(t, os.WriteFile(m.store+"/../hog", make([]byte, 24<<20), 0o644))
+	for n := range names {
+		require.NoError(t, syscall.Unlink(name(n)))
+	}
+	m.remount()
+	require.Equal(t, names, strings.Count(m.snapshot("diff", "s"), "removed"))
+	m.snapshot("delete", "s")
+	m.shell(`rm *`)
+	require.NoError(t, writeDurably(m.path("new"), sample.Random.Make(1, 8<<20)))
 }
