@@ -18,7 +18,7 @@ func (f *filesystem) StatFs(_ <-chan struct{}, in *fuse.InHeader, out *fuse.Stat
 	free := uint64(bytes.Free / unit)
 	*out = fuse.StatfsOut{
 		Blocks: uint64(bytes.Used+unit-1)/unit + free, Bfree: free, Bavail: uint64(bytes.Available / unit),
-		Files: uint64(inodes.Used + inodes.Free), Ffree: uint64(inodes.Free),
+		Files: uint64(inodes.Used + inodes.Available), Ffree: uint64(inodes.Available),
 		Bsize: unit, Frsize: unit, NameLen: volume.MaxNameLength,
 	}
 	return f.status(err)

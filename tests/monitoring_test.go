@@ -80,6 +80,7 @@ func (all servedSeries) requireResults(t *testing.T, queries []string) {
 func TestAlertsDashboardAndManualMatchTheMetricsOfAMount(t *testing.T) {
 	m, _ := onBucket(t, newBucketStore(t), "metrics=0")
 	page := m.start().metricsPage()
+	m.run("quota", "set", m.point, "--user=0", "--size=1T", "--files=1M").ok(t)
 	check := exec.Command("promtool", "check", "metrics")
 	check.Stdin = strings.NewReader(page.text())
 	require.Equal(t, outcome{}, execute(t, check))

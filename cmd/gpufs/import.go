@@ -83,6 +83,8 @@ func runImport(ctx context.Context, m *treecopy.Import, asJSON bool) error {
 		return errors.New("the store is full, and nothing is lost; free space or use --move, and run this again")
 	case errors.Is(err, unix.ENOSPC):
 		return errors.New("the store is full, and nothing is lost; free some space, and run this again")
+	case errors.Is(err, unix.EDQUOT):
+		return fmt.Errorf("the import has stopped: %w; nothing is lost, so raise the limit that gpufs quota list shows, and run this again", err)
 	case errors.Is(err, unix.ENOTCONN), errors.Is(err, unix.ECONNABORTED):
 		return errors.New("the daemon has died, and nothing is lost; mount again, and run this again")
 	case errors.Is(err, context.Canceled):

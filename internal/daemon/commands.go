@@ -48,6 +48,8 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.PruneSnapshots, d.pruneSnapshots)
 	handleOnVolume(d, api.SetSchedule, d.setSchedule)
 	handleOnVolume(d, api.SetMaxSize, d.setMaxSize)
+	handleOnVolume(d, api.SetQuota, d.setQuota)
+	handleOnVolume(d, api.ListQuotas, d.listQuotas)
 	handleOnVolume(d, api.ListFeatures, d.listFeatures)
 	handleOnVolume(d, api.EnableFeatures, d.enableFeatures)
 }
@@ -103,6 +105,7 @@ var typedNames = map[string]string{
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
 	api.DeleteSnapshots.Name: "snapshot delete", api.PruneSnapshots.Name: "snapshot prune", api.SetSchedule.Name: "snapshot schedule",
 	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",
+	api.SetQuota.Name: "quota set", api.ListQuotas.Name: "quota list",
 }
 
 // describeClient names a running command for a user, as in "copy (pid 412)".

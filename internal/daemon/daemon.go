@@ -217,7 +217,7 @@ func (d *daemon) serveMetrics() {
 	}
 	labels := map[string]string{"mountpoint": human.Escape(d.config.Mountpoint)}
 	go func() {
-		if err := metrics.Serve(d.metricsListener, labels, d.status, d.log); !errors.Is(err, net.ErrClosed) {
+		if err := metrics.Serve(d.metricsListener, labels, d.status, d.quotasForMetrics, d.log); !errors.Is(err, net.ErrClosed) {
 			d.log.Warn("metrics are no longer served", "error", err)
 		}
 	}()

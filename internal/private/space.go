@@ -14,7 +14,7 @@ type Space struct {
 	Bytes, Inodes Capacity
 }
 
-// Capacity counts bytes or inodes. Available is the part of Free that is not kept for root.
+// Capacity counts bytes or inodes. Available is the part of Free that neither root's room nor an outer limit withholds.
 type Capacity struct {
 	Used, Free, Available int64
 }

@@ -81,6 +81,13 @@ groups:
         annotations:
           summary: 'The snapshot schedule of {{ $labels.mountpoint }} on {{ $labels.instance }} is failing. gpufs stats says why.'
 
+      - alert: GpufsQuotaAlmostUsedUp
+        expr: gpufs_quota_used_bytes > 0.9 * gpufs_quota_limit_bytes or gpufs_quota_used_files > 0.9 * gpufs_quota_limit_files
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The {{ $labels.kind }} {{ $labels.name }} has used over 90% of its quota in {{ $labels.mountpoint }} on {{ $labels.instance }}. Run gpufs quota list.'
+
       - alert: GpufsRestarted
         expr: increase(gpufs_restarts_total{cause!="requested"}[1h]) > 0
         labels: {severity: warning}

@@ -177,6 +177,28 @@ tests:
             exp_annotations:
               summary: 'The snapshot schedule of /bad on a is failing. gpufs stats says why.'
 
+  - name: either limit of a quota counts, and usage without a limit does not
+    interval: 1m
+    input_series:
+      - {series: 'gpufs_quota_used_bytes{instance="a", mountpoint="/bad", kind="user", id="0", name="root"}', values: '95x20'}
+      - {series: 'gpufs_quota_limit_bytes{instance="a", mountpoint="/bad", kind="user", id="0", name="root"}', values: '100x20'}
+      - {series: 'gpufs_quota_used_files{instance="a", mountpoint="/many", kind="user", id="0", name="root"}', values: '10x20'}
+      - {series: 'gpufs_quota_limit_files{instance="a", mountpoint="/many", kind="user", id="0", name="root"}', values: '10x20'}
+      - {series: 'gpufs_quota_used_bytes{instance="a", mountpoint="/good", kind="user", id="0", name="root"}', values: '80x20'}
+      - {series: 'gpufs_quota_limit_bytes{instance="a", mountpoint="/good", kind="user", id="0", name="root"}', values: '100x20'}
+      - {series: 'gpufs_quota_used_files{instance="a", mountpoint="/good", kind="user", id="0", name="root"}', values: '999x20'}
+    alert_rule_test:
+      - {alertname: GpufsQuotaAlmostUsedUp, eval_time: 14m, exp_alerts: []}
+      - alertname: GpufsQuotaAlmostUsedUp
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad, kind: user, id: '0', name: root}
+            exp_annotations:
+              summary: 'The user root has used over 90% of its quota in /bad on a. Run gpufs quota list.'
+          - exp_labels: {severity: warning, instance: a, mountpoint: /many, kind: user, id: '0', name: root}
+            exp_annotations:
+              summary: 'The user root has used over 90% of its quota in /many on a. Run gpufs quota list.'
+
   - name: an upgrade is no crash
     interval: 1m
     input_series:

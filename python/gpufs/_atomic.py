@@ -12,6 +12,10 @@ from collections.abc import Iterator
 from gpufs._report import Transfer
 
 _ACL = "system.posix_acl_access"
+_CURES = {
+    errno.ENOSPC: "; free some space and save again",
+    errno.EDQUOT: "; free some space or have the quota raised, and save again (an old file counts until it is replaced)",
+}
 
 # The latest background save of each real path that is still running. Calls on one path take effect in their order.
 unfinished: dict[str, concurrent.futures.Future[Transfer]] = {}
@@ -106,8 +110,12 @@ class NewFile:
 
     def _inherit(self, old: os.stat_result) -> None:
         for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with contextlib.suppress(OSError):
+            try:
                 os.fchown(self.descriptor, user, group)
+            except OSError as error:
+                # The caller may give the file away, so it must not silently change hands for lack of room.
+                if error.errno in _CURES:
+                    raise
         # Some filesystems have no permissions of their own, and most files have no ACL or other attribute.
         with contextlib.suppress(OSError):
             os.removexattr(self.descriptor, _ACL)
@@ -131,8 +139,7 @@ class NewFile:
             self._discard()
             if not isinstance(error, OSError) or error.errno is None:
                 raise
-            cure = "; free some space and save again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-            raise OSError(error.errno, f"{error.strerror}{cure}", self.name) from error
+            raise OSError(error.errno, f"{error.strerror}{_CURES.get(error.errno, '')}", self.name) from error
 
     def publish(self) -> None:
         """Makes the file durable, and then gives it its name, durably too."""

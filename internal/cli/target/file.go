@@ -104,6 +104,7 @@ var errnoCures = map[unix.Errno]string{
 	unix.EPERM:   "run this as the owner, or as root",
 	unix.EROFS:   "snapshots and read-only mounts cannot be changed",
 	unix.ENOSPC:  "delete files or snapshots",
+	unix.EDQUOT:  "delete files, or have the limit raised; gpufs quota list shows the limits of a gpufs mount",
 	unix.EIO:     "gpufs fsck names damaged files",
 }
 

@@ -164,10 +164,10 @@ func (m *Import) flush() error {
 	return m.to.top.Sync()
 }
 
-// report passes an error to Problem, and marks the names as kept. If every other file would meet the same error, it stops the
+// report passes an error to Problem, and marks the names as kept. If the files that follow would meet the same error, it stops the
 // import instead.
 func (m *Import) report(err error, names ...string) {
-	if isAny(err, unix.ENOTCONN, unix.ECONNABORTED, unix.EROFS) || isAny(err, unix.ENOSPC) && !m.Move {
+	if isAny(err, unix.ENOTCONN, unix.ECONNABORTED, unix.EROFS, unix.EDQUOT) || isAny(err, unix.ENOSPC) && !m.Move {
 		m.stop(err)
 	}
 	if m.ctx.Err() != nil {

@@ -1,4 +1,4 @@
-// Package metrics serves a daemon's status to Prometheus. It holds no state. The names and labels of
+// Package metrics serves a daemon's status and its quotas to Prometheus. The names and labels of
 // metrics are never removed or changed.
 package metrics
 
@@ -16,10 +16,10 @@ import (
 )
 
 // Serve answers on /metrics until the listener is closed. The labels are added to every metric of the mount.
-func Serve(listener net.Listener, labels map[string]string, status func() (api.Status, error), log *slog.Logger) error {
+func Serve(listener net.Listener, labels map[string]string, status func() (api.Status, error), quotas func() (Quotas, error), log *slog.Logger) error {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	prometheus.WrapRegistererWith(labels, registry).MustRegister(collector(status))
+	prometheus.WrapRegistererWith(labels, registry).MustRegister(collector(status), &quotaCollector{list: quotas})
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	routes.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))

@@ -15,7 +15,7 @@ import (
 // ordinaryErrors are the answers that a healthy filesystem gives to what programs ask of it. EINTR goes only to a program
 // that is being killed.
 var ordinaryErrors = []syscall.Errno{
-	unix.E2BIG, unix.EACCES, unix.EAGAIN, unix.EEXIST, unix.EFBIG, unix.EINTR, unix.EINVAL, unix.EISDIR, unix.ELOOP, unix.EMLINK,
+	unix.E2BIG, unix.EACCES, unix.EAGAIN, unix.EDQUOT, unix.EEXIST, unix.EFBIG, unix.EINTR, unix.EINVAL, unix.EISDIR, unix.ELOOP, unix.EMLINK,
 	unix.ENAMETOOLONG, unix.ENODATA, unix.ENOENT, unix.ENOSYS, unix.ENOTDIR, unix.ENOTEMPTY, unix.ENOTTY, unix.ENXIO,
 	unix.EOPNOTSUPP, unix.EPERM, unix.ERANGE, unix.EXDEV,
 }
@@ -26,7 +26,7 @@ func Health(v private.Health, requests measure.RequestCounts, opened *store.Open
 		LastCommitAge: v.LastCommitAge, UncommittedAge: v.UncommittedAge, Full: v.Full, IntentLog: v.IntentLog, Jobs: v.Jobs,
 		ReadCache: api.CacheCounts{Hits: v.CacheHits, Misses: v.CacheMisses},
 		// Prometheus misses the first increase of a counter that it has never seen at zero.
-		Errors: map[string]int64{"EIO": 0, "ENOSPC": 0, "EROFS": 0, "ESTALE": 0}, OrdinaryErrors: map[string]int64{"ENOENT": 0},
+		Errors: map[string]int64{"EIO": 0, "ENOSPC": 0, "EROFS": 0, "ESTALE": 0}, OrdinaryErrors: map[string]int64{"ENOENT": 0, "EDQUOT": 0},
 		Latency: map[string]api.Histogram{
 			"read": histogram(requests.Latency[measure.Read]), "write": histogram(requests.Latency[measure.Write]),
 			"fsync": histogram(requests.Latency[measure.Fsync]),
