@@ -41,6 +41,11 @@ class Tally:
             self._stored_bytes += stored_bytes
             self._direct |= direct
 
+    def start_over(self, delta_reason: str) -> None:
+        """Forgets the counts of a save that is tried again without its base."""
+        self._bytes = self._stored_bytes = self._deltas = 0
+        self._delta_reason = delta_reason
+
     def explain(self, reason: str) -> None:
         """Says why some bytes took the ordinary way. The first reason is kept."""
         self._reason = self._reason or reason

@@ -7,6 +7,7 @@ returns once all chunks are staged, and keeps in host memory those that it could
 import concurrent.futures
 import contextlib
 import ctypes
+import errno
 import functools
 import logging
 import os
@@ -174,6 +175,19 @@ def save(
     path: str | os.PathLike[str], extents: Sequence[Extent], framework: Framework, tally: Tally, base: Base | None = None
 ) -> None:
     """Replaces a file, atomically and durably. The extents must cover the new file without gaps."""
+    try:
+        _save_once(path, extents, framework, tally, base)
+    except OSError as error:
+        # The blocks that a save borrows count towards a quota too, so the file may still fit without them.
+        if error.errno != errno.EDQUOT or base is None:
+            raise
+        tally.start_over("the quota has no room for the base beside the new file")
+        _save_once(path, extents, framework, tally, None)
+
+
+def _save_once(
+    path: str | os.PathLike[str], extents: Sequence[Extent], framework: Framework, tally: Tally, base: Base | None
+) -> None:
     file = NewFile(path)
     with file.discarded_on_error(), contextlib.ExitStack() as cleanup:
         stager = _Stager(file, extents, framework, tally, base, cleanup)
