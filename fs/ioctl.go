@@ -135,6 +135,11 @@ func checkOpenAgainstFlags(flags volume.Flags, openFlags uint32) fuse.Status {
 // pages, which the kernel now takes for clean, are dropped.
 func (f *filesystem) writeBack(h *handle, data []byte, offset int64) fuse.Status {
 	status := f.status(h.writePages(data, offset))
+	if status == fuse.Status(unix.EDQUOT) {
+		// For close(2), the kernel turns any failed writeback but ENOSPC into EIO. The volume has recorded the loss, and reports
+		// its true cause to the next fsync or close of each open file.
+		return fuse.OK
+	}
 	if status != fuse.EPERM {
 		return status
 	}

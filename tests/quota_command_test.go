@@ -245,7 +245,7 @@ func TestEveryWayOfAddingDataMeetsEveryKindOfQuota(t *testing.T) {
 			require.NoError(t, os.WriteFile(source+"/large", data, 0o644))
 			execute(t, exec.Command("chown", "-R", "65534:65534", source)).ok(t)
 			result := m.run("import", source, m.path("q/new"), "--move")
-			requireFailure(t, result, "raise the limit")
+			requireFailure(t, result, source+"/large", "raise the limit")
 			require.FileExists(t, source+"/large")
 			require.NoFileExists(t, m.path("q/new/large"))
 			m.setQuota(args[0], append(args[1:], "--size=2100k")...)
@@ -270,7 +270,15 @@ func TestAMappedWritePastAQuotaIsReportedAsLost(t *testing.T) {
 	require.NoError(t, m.writeMapped("q/held", data))
 	require.NoError(t, held.Close())
 
-	require.EqualValues(t, len(data), metricsPage{t, m.status().Metrics}.get("lost_bytes_total"))
+	// Without an msync, close(2) writes the pages back.
+	closed := m.open("q/sparse", os.O_RDWR)
+	mapping, err := unix.Mmap(int(closed.Fd()), 0, len(data), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	require.NoError(t, err)
+	copy(mapping, data)
+	require.ErrorIs(t, closed.Close(), syscall.EDQUOT)
+	require.NoError(t, unix.Munmap(mapping))
+
+	require.EqualValues(t, 2*len(data), metricsPage{t, m.status().Metrics}.get("lost_bytes_total"))
 	requireFailure(t, m.run("snapshot", "create", m.point, "s"), "q/sparse are lost (disk quota exceeded)")
 	require.NoError(t, os.Remove(m.path("q/sparse")))
 	m.twice(func() { m.requireHas("q/held", data) })

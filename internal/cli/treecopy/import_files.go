@@ -64,6 +64,10 @@ func (b *batch) end(t *transfer, err error) {
 		b.noSpace(t.original, err)
 		return
 	}
+	if isAny(err, unix.EDQUOT) {
+		// The copy has no name yet, so the error names only its directory.
+		err = pathError("copy", b.from.path(t.names[0]), unix.EDQUOT)
+	}
 	b.Done.Add(t.size * int64(len(t.names)))
 	if err != nil {
 		b.report(err, t.names...)
