@@ -85,7 +85,7 @@ func (fs *FS) restoreAllocation(r allocatedRange) error {
 	if err != nil {
 		return err
 	}
-	claimed, err := fs.claimPages(context.Background(), r.ino, holes)
+	claimed, err := fs.claimPages(context.Background(), n, holes)
 	n.mu.Lock()
 	fs.openCharge(n)
 	marked := fs.markAllocated(n, holes, r.end, claimed)
@@ -136,7 +136,7 @@ func (f *File) Allocate(ctx context.Context, offset, length int64, grow bool) er
 	if err := fs.checkRoom(ctx, n, needed); err != nil {
 		return err
 	}
-	claimed, err := fs.claimPages(ctx, n.ino, holes)
+	claimed, err := fs.claimPages(ctx, n, holes)
 	if err != nil {
 		return err
 	}
@@ -189,7 +189,7 @@ func (fs *FS) holesOf(n *node, offset, end int64) (holes []pageRange, err error)
 }
 
 // claimPages claims space for those pages of the holes that are not preallocated yet, and returns their number.
-func (fs *FS) claimPages(ctx context.Context, ino Ino, holes []pageRange) (pages int64, err error) {
+func (fs *FS) claimPages(ctx context.Context, n *node, holes []pageRange) (pages int64, err error) {
 	for _, hole := range holes {
 		pages += hole.end - hole.first
 	}
@@ -206,9 +206,9 @@ func (fs *FS) claimPages(ctx context.Context, ino Ino, holes []pageRange) (pages
 	if !fits {
 		return 0, errno.NoSpace
 	}
-	pages -= fs.allocations.countMarked(ino, holes...)
+	pages -= fs.allocations.countMarked(n.ino, holes...)
 
-	cannotFillUp := fs.txn.Store.Elastic && fs.txn.Store.MaxSize() == 0
+	cannotFillUp := fs.txn.Store.Elastic && fs.txn.Store.MaxSize() == 0 && !fs.isLimited(n)
 	// The bitmaps may take an eighth of the memory budget.
 	const pagesPerByte = 2
 	tooMany := pages+fs.allocations.pages.Load() > int64(fs.blocks.Memory.Budget)/8*pagesPerByte

@@ -48,6 +48,14 @@ func (fs *FS) openCharge(n *node) {
 	n.charge = charge{owner, fs.quotas.ledger.AccountsOf(owner), n.due()}
 }
 
+// isLimited reports whether a limit may apply to a node, which must not be locked.
+func (fs *FS) isLimited(n *node) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	fs.openCharge(n)
+	return n.charge.accounts.MayRefuse()
+}
+
 // recharge brings the ledger up to date with a locked node.
 func (fs *FS) recharge(n *node) {
 	ch, ledger := &n.charge, fs.quotas.ledger
