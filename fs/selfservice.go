@@ -85,10 +85,12 @@ func (f *filesystem) fillEntryForCaller(header *fuse.InHeader, out *fuse.EntryOu
 	return fuse.OK
 }
 
-// wouldGainFrom reports whether a privileged file would give the caller a right that they lack. Those who can enter .snapshots
-// without self-service count as having all rights, and an unknown caller as having none.
+// wouldGainFrom reports whether a privileged file would give the caller a right that they lack. An unknown caller has none.
+// Administrators and backup agents, who can enter .snapshots without self-service, count as having all.
 func (c caller) wouldGainFrom(a volume.Attr, hasCapabilities bool) bool {
-	if administers(c.uid) || c.has(unix.CAP_DAC_READ_SEARCH) || c.has(unix.CAP_DAC_OVERRIDE) {
+	// A launcher such as setpriv takes a user's id, but keeps all its capabilities until it has looked the user's program up.
+	isAgent := (c.has(unix.CAP_DAC_READ_SEARCH) || c.has(unix.CAP_DAC_OVERRIDE)) && !c.has(unix.CAP_SETUID)
+	if administers(c.uid) || isAgent {
 		return false
 	}
 	return !c.isKnown() || hasCapabilities || a.Mode&syscall.S_IFMT != syscall.S_IFREG ||

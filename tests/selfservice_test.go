@@ -79,6 +79,11 @@ func TestSnapshotsGrantUsersNoPrivileges(t *testing.T) {
 	}
 	check()
 
+	// setpriv still has root's capabilities when it starts the program. A backup agent has only the one that lets it read.
+	const asUser = "setpriv --reuid=65534 --regid=65534 --clear-groups "
+	require.Equal(t, "65534\n", m.shell(asUser+`.snapshots/s/setuid -u`))
+	require.Equal(t, original, m.shell(`cd .snapshots/s; `+asUser+`--inh-caps=+dac_read_search --ambient-caps=+dac_read_search `+backup))
+
 	// Root reads the same files meanwhile, and keeps one open.
 	held := m.open(".snapshots/s/setuid", os.O_RDONLY)
 	stop, stopped := make(chan struct{}), make(chan []uint32)
