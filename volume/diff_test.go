@@ -17,6 +17,7 @@ import (
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/policy"
 	"github.com/gpufs/gpufs/internal/private"
+	"github.com/gpufs/gpufs/internal/quota"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 	"github.com/gpufs/gpufs/internal/txn"
 )
@@ -184,6 +185,17 @@ func TestDiffSeesWhatProgramsCanSee(t *testing.T) {
 		r.set(".", AttrChange{Mode: new(uint32(syscall.S_IFDIR | 0o700))})
 		r.requireDiff("a", "", "changed . mode", "changed hole contents", "changed owned owner", "changed sly contents", "changed touched time")
 	})
+}
+
+func TestDiffIgnoresQuotas(t *testing.T) {
+	r := openDiffRig(t, features.All())
+	r.make("d/", "d/e/", "d/e/file")
+	r.snap("a")
+	before := r.txn.LastCommit()
+	err := r.private().SetQuota(quota.Key{Kind: quota.Directory, ID: uint64(r.ino("d"))}, quota.Change{Files: new(int64(10))})
+	require.NoError(t, err)
+	require.Greater(t, r.txn.LastCommit(), before)
+	r.requireDiff("a", "")
 }
 
 func TestDiffFindsTheNamesThatARestoreBringsBack(t *testing.T) {

@@ -32,6 +32,7 @@ func (r *rig) requireState(want string) {
 	got, err := stateOf(r.Volume)
 	require.NoError(r.t, err)
 	require.Equal(r.t, want, got)
+	require.NoError(r.t, checkOldestDiff(r.Volume))
 }
 
 func eachSeed(t *testing.T, quick, full int, test func(t *testing.T, r *rand.Rand)) {

@@ -95,7 +95,8 @@ func checkChanges(older, newer *plainFile, changes []private.Change) error {
 		return actions[file.ino] == "" || actions[file.ino] == action
 	}
 	for _, c := range changes {
-		file, what, isRight := current.files[c.Path], c.What&^snapshots.Time, false
+		file, what := current.files[c.Path], c.What&^snapshots.Time
+		var isRight bool
 		switch {
 		case c.Action == snapshots.Removed:
 			file = old.files[c.Path]

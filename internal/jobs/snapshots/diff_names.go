@@ -84,12 +84,17 @@ func newTree(ctx context.Context, r index.Reader) tree {
 
 // inode is like Inode, but an inode without a name does not exist.
 func (t *tree) inode(ino index.Ino) (_ index.Inode, exists bool, err error) {
-	if ino != t.lastIno {
-		t.last, _, err = t.Inode(ino)
-		t.lastIno = ino
+	if err := t.ctx.Err(); err != nil {
+		return index.Inode{}, false, err
 	}
-	err = cmp.Or(err, t.ctx.Err())
-	return t.last, err == nil && t.last.Links > 0, err
+	if ino != t.lastIno {
+		inode, _, err := t.Inode(ino)
+		if err != nil {
+			return index.Inode{}, false, err
+		}
+		t.last, t.lastIno = inode, ino
+	}
+	return t.last, t.last.Links > 0, nil
 }
 
 // locate lists every name of some inodes, and of the directories above those names. It may list one more than once.
