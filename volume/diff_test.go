@@ -283,8 +283,20 @@ func TestSnapshotsFreeTogetherWhatNoneHoldsAlone(t *testing.T) {
 
 // Each power cut is followed by a check, which compares the change lists with the history, and by a diff.
 func TestPowerCutWhileChangeListsAreFilled(t *testing.T) {
-	step, gaps := 0, 0
-	h := recordMostly(t, 2, 60, honest, func(w *workload) {
+	// In some workloads, another step enables the feature before there is a history.
+	for seed := uint64(0); seed < 100; seed++ {
+		if h, steps := recordFilling(t, seed); steps > 2 {
+			require.NoError(t, h.firstFault(t, 1))
+			return
+		}
+	}
+	t.Fatal("no workload has had a gap in its change lists")
+}
+
+// recordFilling enables the change lists in the middle of a workload, and returns how many small steps it took to fill them.
+func recordFilling(t *testing.T, seed uint64) (h *history, fills int) {
+	step := 0
+	h = recordMostly(t, seed, 60, honest, func(w *workload) {
 		step++
 		w.snapshots.MaxStepWeight = 2
 		hasGap, err := w.txn.Index.ChangeListsHaveGap()
@@ -296,7 +308,7 @@ func TestPowerCutWhileChangeListsAreFilled(t *testing.T) {
 			require.NoError(t, w.resume())
 		case hasGap && step%2 == 0:
 			// Other commits add and drop records on both sides of the gap.
-			gaps++
+			fills++
 			w.durably(w.commit(func(e *txn.Edit) error { return e.FillChangeLists(1) }))
 		case step%5 == 0:
 			w.snapshot()
@@ -305,8 +317,7 @@ func TestPowerCutWhileChangeListsAreFilled(t *testing.T) {
 		}
 		w.requireRightDiffs()
 	})
-	require.Greater(t, gaps, 2)
-	require.NoError(t, h.firstFault(t, 1))
+	return h, fills
 }
 
 func TestEnablingChangeListsListsTheOldHistory(t *testing.T) {
