@@ -37,6 +37,12 @@ type Record struct{ change }
 // Size returns the length of the record's key and value.
 func (r Record) Size() int { return len(r.key) + len(r.value) }
 
+// Ino returns the inode that the record belongs to.
+func (r Record) Ino() (Ino, error) {
+	ino, _, err := r.key.splitInode()
+	return ino, err
+}
+
 // Blocks returns the blocks that the record names. Only a page of a block map names any.
 func (r Record) Blocks() ([]BlockID, error) {
 	if r.value == nil || r.key.table() != tableMaps {

@@ -172,7 +172,14 @@ type BlockInfo struct {
 // from which to continue, or zero at the end.
 func (v *Volume) Blocks(ino Ino, from int64, limit int) (blocks []BlockInfo, next int64, err error) {
 	found, next, err := v.files.Blocks(vfs.Ino(ino), from, limit)
-	return convertAll(found, func(b vfs.BlockInfo) BlockInfo { return BlockInfo(b) }), next, publicError(err)
+	return convertAll(found, func(b vfs.BlockDetail) BlockInfo {
+		return BlockInfo{b.ID, b.PlainSize, b.StoredSize, uint8(b.Codec), b.Shared}
+	}), next, publicError(err)
+}
+
+func (v privateVolume) BlockDetails(ino vfs.Ino, from int64, limit int) (blocks []private.BlockDetail, next int64, err error) {
+	blocks, next, err = v.files.Blocks(ino, from, limit)
+	return blocks, next, publicError(err)
 }
 
 func (v privateVolume) Bases(ino vfs.Ino, from int64, limit int) (bases []private.BaseInfo, next int64, err error) {

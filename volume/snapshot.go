@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
+	"github.com/gpufs/gpufs/internal/private"
 )
 
 // SnapshotInfo describes a snapshot.
@@ -87,6 +88,15 @@ func (v privateVolume) FreedByDeleting(names []string) (int64, error) {
 		return v.snapshots.WouldFree(ctx, doomed)
 	})
 	return bytes, publicError(err)
+}
+
+func (v privateVolume) HeldForTree(path string, top private.Ino) (bytes int64, names []string, err error) {
+	held, err := jobs.Run(v.ctx, v.scheduler, jobs.Measure, func(ctx context.Context) (snapshots.Held, error) {
+		// A volume that has failed is described as of its last commit.
+		_ = v.txn.Sync(ctx)
+		return v.snapshots.HeldForTree(ctx, path, top.InIndex())
+	})
+	return held.Bytes, held.Snapshots, publicError(err)
 }
 
 // CheckRestore returns why BeginRestore would fail now, or nil.

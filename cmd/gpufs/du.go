@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -27,27 +28,33 @@ type treeUsage struct {
 	Ratio        float64          `json:"ratio"`
 	Codecs       map[string]int64 `json:"codecs"`
 	Children     []treeUsage      `json:"children,omitempty"`
+	Why          []causeResult    `json:"why,omitempty"`
+	Notes        []string         `json:"notes,omitempty"`
 }
 
 func duCommand() *cobra.Command {
-	var asJSON bool
+	var asJSON, why bool
 	var top uint
 	command := &cobra.Command{
 		Use:   "du PATH…",
 		Short: "Show the logical, stored and shared size of a tree",
 		Long: "Show the logical, stored and shared size and the codecs of each tree, and its largest children.\n" +
 			"The stored size counts each block once. The shared size is the part of it that another file or a\n" +
-			"snapshot also refers to. If there are deltas, BASES is the data outside the tree that they depend on.",
-		Example: "  gpufs du /mnt/x\n  gpufs du --top 3 /mnt/x/envs /mnt/x/data",
+			"snapshot also refers to. If there are deltas, BASES is the data outside the tree that they depend on.\n" +
+			"With --why, also say why each tree is not smaller, and give the commands that help. That reads a sample of the data.",
+		Example: "  gpufs du /mnt/x\n  gpufs du --top 3 /mnt/x/envs /mnt/x/data\n  gpufs du --why /mnt/x/data",
 		Args:    cobra.MinimumNArgs(1),
-		RunE:    func(_ *cobra.Command, paths []string) error { return runDu(paths, int(min(top, 1<<30)), asJSON) },
+		RunE: func(c *cobra.Command, paths []string) error {
+			return runDu(c.Context(), paths, int(min(top, 1<<30)), why, asJSON)
+		},
 	}
 	jsonFlag(command, &asJSON)
 	command.Flags().UintVar(&top, "top", 10, "show the `N` largest children")
+	command.Flags().BoolVar(&why, "why", false, "say why each tree is not smaller, and what helps")
 	return command
 }
 
-func runDu(paths []string, maxChildren int, asJSON bool) (err error) {
+func runDu(ctx context.Context, paths []string, maxChildren int, why, asJSON bool) (err error) {
 	bar := progressBar{label: "measuring", unit: "file"}
 	var incomplete, denied bool
 	scanner := du.Scanner{
@@ -61,17 +68,27 @@ func runDu(paths []string, maxChildren int, asJSON bool) (err error) {
 	}
 	var usages []treeUsage
 	for _, path := range paths {
-		measured, err := scanner.Measure(path)
+		var explained du.Explanation
+		if why {
+			explained, err = scanner.Explain(ctx, path)
+		} else {
+			explained.Usage, err = scanner.Measure(path)
+		}
 		bar.erase()
 		if err != nil {
 			return err
 		}
-		usages = append(usages, treeUsageOf(measured))
+		tree := treeUsageOf(explained.Usage)
+		tree.Why, tree.Notes = causeResults(explained.Findings), explained.Notes
+		usages = append(usages, tree)
 	}
 	if asJSON {
 		err = printJSON(usages)
 	} else {
 		printUsages(usages)
+		for _, tree := range usages {
+			tree.printWhy()
+		}
 	}
 	switch {
 	case denied:

@@ -47,6 +47,7 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.DeleteSnapshots, d.deleteSnapshots)
 	handleOnVolume(d, api.PruneSnapshots, d.pruneSnapshots)
 	handleOnVolume(d, api.SetSchedule, d.setSchedule)
+	handleOnVolume(d, api.MeasureHeld, d.measureHeld)
 	handleOnVolume(d, api.SetMaxSize, d.setMaxSize)
 	handleOnVolume(d, api.SetQuota, d.setQuota)
 	handleOnVolume(d, api.ListQuotas, d.listQuotas)
@@ -101,7 +102,7 @@ func handleOnVolume[Args, Result any](d *daemon, command api.Command[Args, Resul
 
 // typedNames has the gpufs command that sends a command of the protocol, where the two names differ.
 var typedNames = map[string]string{
-	api.Measure.Name: "stats", api.Check.Name: "fsck", api.Hold.Name: "copy", api.DiffSnapshots.Name: "snapshot diff",
+	api.Measure.Name: "stats", api.MeasureHeld.Name: "du", api.Check.Name: "fsck", api.Hold.Name: "copy", api.DiffSnapshots.Name: "snapshot diff",
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
 	api.DeleteSnapshots.Name: "snapshot delete", api.PruneSnapshots.Name: "snapshot prune", api.SetSchedule.Name: "snapshot schedule",
 	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",

@@ -32,6 +32,9 @@ type Change = snapshots.Change
 // User is somebody without privileges, on whose behalf a job runs.
 type User = vfs.User
 
+// BlockDetail describes a stored block of a file.
+type BlockDetail = vfs.BlockDetail
+
 // Volume has the private operations of a volume.Volume. They return the same kinds of errors as its public ones.
 type Volume interface {
 	Retention
@@ -46,6 +49,12 @@ type Volume interface {
 	// that brings their number to limit. It returns the number from which to continue, or zero at the end. Two calls may
 	// describe the same base.
 	Bases(ino Ino, from int64, limit int) (bases []BaseInfo, next int64, err error)
+	// BlockDetails is like Volume.Blocks, and says more about each block.
+	BlockDetails(ino Ino, from int64, limit int) (blocks []BlockDetail, next int64, err error)
+	// HeldForTree commits, and returns the stored bytes that only snapshots have of the files at or under a path, with the names of
+	// those snapshots, the oldest first. The path is relative to the root. If top is not zero, it is the inode that has the path
+	// now, and its files count also in the snapshots in which it had another.
+	HeldForTree(path string, top Ino) (bytes int64, snapshots []string, err error)
 	// SetLimit changes the size that Store.Limit has set, which is math.MaxInt64 for a store that starts without a limit. If the
 	// store is larger than the new size, it is full until enough has been deleted.
 	SetLimit(bytes int64) error

@@ -45,6 +45,15 @@ func (f *largeFile) ReadAt(data []byte, offset int64) (int, error) {
 // LineageAt implements relatives.Source.
 func (f *largeFile) LineageAt(int64) relatives.Lineage { return f.lineage }
 
+// EstimateDeltasIn takes a small sample of a tree, and returns its EstimateDeltas.
+func EstimateDeltasIn(path string) (DeltaEstimate, error) {
+	sample, err := takeSample([]string{path}, make([]byte, 256*codec.MaxBlockSize))
+	if err != nil {
+		return DeltaEstimate{}, err
+	}
+	return sample.EstimateDeltas()
+}
+
 // EstimateDeltas plans each file's bases as gpufs delta would, and then compresses the sample's blocks with and without them.
 func (s Sample) EstimateDeltas() (estimate DeltaEstimate, err error) {
 	const catalogBytes = 64 << 20

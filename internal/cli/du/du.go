@@ -1,5 +1,6 @@
-// Package du measures the logical, stored and shared size of trees in a mount. It reads each file's block list through the
-// mount, so any user may run it, and sees only the files that they may read. It holds no shared state.
+// Package du measures the logical, stored and shared size of trees in a mount, and explains why they are not smaller. It
+// reads each file's block list through the mount, so any user may run it, and sees only the files that they may read. It
+// holds no shared state.
 package du
 
 import (
@@ -52,10 +53,15 @@ func (s *Scanner) Measure(path string) (Usage, error) {
 	if err != nil {
 		return Usage{}, err
 	}
+	return s.measure(path, top, nil)
+}
+
+// measure also shows the tree to a census, unless that is nil.
+func (s *Scanner) measure(path string, top target.File, census *census) (Usage, error) {
 	target.CommitMountOf(top.Path)
 	total := newCounter(path)
 	var child *counter // counts the entry of the top directory that the walk is in
-	err = dirwalk.Walk(top.Path, func(entry *dirwalk.Entry, err error) error {
+	err := dirwalk.Walk(top.Path, func(entry *dirwalk.Entry, err error) error {
 		inOtherMount := entry.Stat.Dev != top.Mount.Device
 		if err == nil && inOtherMount && entry.IsDir() {
 			return fs.SkipDir
@@ -64,8 +70,11 @@ func (s *Scanner) Measure(path string) (Usage, error) {
 			total.addChild(child, s.MaxChildren)
 			child = newCounter(filepath.Join(path, entry.Name))
 		}
+		if err == nil && census != nil && entry.IsDir() {
+			census.enter(entry)
+		}
 		if err == nil && entry.IsRegular() && !inOtherMount {
-			err = s.measureFile(entry, total, child)
+			err = s.measureFile(entry, census, total, child)
 		}
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			s.Unreadable(fmt.Errorf("cannot read %s: %w", filepath.Join(top.Path, entry.Path()), err))
@@ -77,9 +86,9 @@ func (s *Scanner) Measure(path string) (Usage, error) {
 }
 
 // measureFile adds a file to each of the counters that is not nil and has not seen it under another name.
-func (s *Scanner) measureFile(file *dirwalk.Entry, counters ...*counter) error {
+func (s *Scanner) measureFile(file *dirwalk.Entry, census *census, total, child *counter) error {
 	stat := &file.Stat
-	counters = slices.DeleteFunc(counters, func(c *counter) bool { return c == nil || stat.Nlink > 1 && !c.inodes.Add(stat.Ino) })
+	counters := slices.DeleteFunc([]*counter{total, child}, func(c *counter) bool { return c == nil || stat.Nlink > 1 && !c.inodes.Add(stat.Ino) })
 	for _, c := range counters {
 		c.Files++
 	}
@@ -89,12 +98,18 @@ func (s *Scanner) measureFile(file *dirwalk.Entry, counters ...*counter) error {
 		return nil
 	}
 	hasDeltas := false
-	err := inquiry.Blocks(file.ShortPath(), func(block volume.BlockInfo) {
+	add := func(block volume.BlockInfo) {
 		hasDeltas = hasDeltas || codec.Codec(block.Codec) == codec.Delta
 		for _, c := range counters {
 			c.addBlock(block)
 		}
-	})
+	}
+	var err error
+	if census != nil && counters[0] == total {
+		err = census.addFile(file, add)
+	} else {
+		err = inquiry.Blocks(file.ShortPath(), add)
+	}
 	if err != nil || !hasDeltas {
 		return err
 	}

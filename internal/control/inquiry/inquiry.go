@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/policy"
 	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/volume"
@@ -22,13 +23,17 @@ const (
 	settingName = policy.XattrPrefix + "setting"
 	// lossName is "1" if any file of the volume lacks writes that were accepted, and else "0".
 	lossName = policy.XattrPrefix + "loss"
-	// blocksName and basesName are followed by the number of the file's first block that is asked about.
-	blocksName = policy.XattrPrefix + "blocks."
-	basesName  = policy.XattrPrefix + "bases."
+	// featuresName has the store's format features, as a superblock encodes them.
+	featuresName = policy.XattrPrefix + "features"
+	// blocksName, basesName and detailsName are followed by the number of the file's first block that is asked about.
+	blocksName  = policy.XattrPrefix + "blocks."
+	basesName   = policy.XattrPrefix + "bases."
+	detailsName = policy.XattrPrefix + "details."
 	// maxValueBytes is the max size of an attribute's value in Linux, and maxBlocks is a number of blocks that fits in it,
 	// with room for all the bases of one more delta.
 	maxValueBytes = 64 << 10
 	maxBlocks     = 2048
+	maxDetails    = 1024
 )
 
 // Choice is the value that a file has for one key of its policy, and where it was chosen.
@@ -44,6 +49,8 @@ func Answer(v *volume.Volume, ino volume.Ino, name string) (value []byte, ours b
 	case settingName:
 		value, err = answerSetting(v, ino)
 		return value, true, err
+	case featuresName:
+		return private.VolumeOf(v).Features().Encode(), true, nil
 	case lossName:
 		if v.Loss() != nil {
 			return []byte("1"), true, nil
@@ -64,6 +71,10 @@ func Answer(v *volume.Volume, ino volume.Ino, name string) (value []byte, ours b
 		value, err = encodeList(private.VolumeOf(v).Bases(private.Ino(ino), from, maxBlocks))
 		return value, true, err
 	}
+	if from, ours := numberAfter(name, detailsName); ours {
+		value, err = encodeList(private.VolumeOf(v).BlockDetails(private.Ino(ino), from, maxDetails))
+		return value, true, err
+	}
 	return nil, false, nil
 }
 
@@ -79,7 +90,7 @@ func numberAfter(name, prefix string) (number int64, found bool) {
 
 // listItem is what a list describes. Its layout is fixed, since the command and the daemon may be of different releases.
 type listItem interface {
-	volume.BlockInfo | private.BaseInfo
+	volume.BlockInfo | private.BaseInfo | private.BlockDetail
 }
 
 // encodeList encodes one part of a list, after the number of the block at which the next part starts.
@@ -143,6 +154,21 @@ func HasLoss(directory string) bool {
 // Blocks lists the committed blocks of a regular file.
 func Blocks(path string, each func(volume.BlockInfo)) error {
 	return askForList(path, blocksName, each)
+}
+
+// BlockDetails is like Blocks, and says more about each block.
+func BlockDetails(path string, each func(private.BlockDetail)) error {
+	return askForList(path, detailsName, each)
+}
+
+// Features returns the format features of the store that has a file or directory.
+func Features(path string) (features.Set, error) {
+	value, err := ask(path, featuresName)
+	if err != nil {
+		return features.Set{}, err
+	}
+	set, _, err := features.Decode(value)
+	return set, err
 }
 
 // Bases lists the blocks that the committed deltas of a regular file depend on. It may list a block more than once.
