@@ -243,3 +243,59 @@ func TestRestoreOfARandomTree(t *testing.T) {
 		require.Equal(t, states[i], m.describeFully("t"))
 	}
 }
+
+func TestUserRestoresTheirOwnFiles(t *testing.T) {
+	needRoot(t)
+	m := mounted(t)
+	m.shell(`mkdir -p home/me home/other; chown 65534:65534 home/me; chmod 700 home/other; echo secret > home/other/file`)
+	m.shellAsNobody(`cd home/me; mkdir -p work/shut; echo old | tee notes work/a > work/shut/b; chmod 4755 work/a; chmod 555 work/shut`).ok(t)
+	m.shell(`echo private > home/me/work/roots; chmod 4700 home/me/work/roots; echo public > home/me/public; chmod 4755 home/me/public`)
+	m.snapshot("create", "s")
+	then := m.describeFully("home/me/work")
+	restore := func(path string) outcome {
+		return m.shellAsNobody(`cd home/me; ` + binary + ` snapshot restore . s --json --path ` + path)
+	}
+	requireFailure(t, restore("notes"), "-o self_service")
+	m.restart("self_service")
+
+	m.shellAsNobody(`cd home/me; echo new | tee notes work/a work/shut/b > work/extra`).ok(t)
+	kept := restoredPathOf(t, restore("notes")).Kept
+	require.Equal(t, "old\nnew\n", m.shell(`cat home/me/notes `+kept[0]))
+	kept = restoredPathOf(t, restore("work")).Kept
+	require.Len(t, kept, 1)
+	require.Equal(t, then, m.describeFully("home/me/work"))
+	require.Equal(t, "new\nnew\nnew\n", m.shell(`cd `+kept[0]+`; cat a shut/b extra`))
+
+	// The user may not write beside their home, so what is displaced stays inside. Root's file comes back as theirs, without setuid.
+	m.shellAsNobody(`rm -f home/me/public`).ok(t)
+	result := restoredPathOf(t, restore("."))
+	require.EqualValues(t, 1, result.Partial)
+	require.Equal(t, m.path("home/me"), filepath.Dir(result.Kept[0]))
+	require.Equal(t, "755 65534\n", m.shell(`stat -c '%a %u' home/me/public`))
+	require.Len(t, m.snapshots(), 1)
+
+	m.shellAsNobody(`cd home/me; rm -f work/roots; echo new > work/a`).ok(t)
+	before := describeTree(t, m.path("home/me/work"))[1:]
+	requireFailure(t, restore("work"), "is as it was", "work/roots", "permission denied")
+	require.Equal(t, before, describeTree(t, m.path("home/me/work"))[1:])
+	requireFailure(t, restore("../other/file"), "permission denied")
+}
+
+func TestRestoreOfAPathKeepsToQuotas(t *testing.T) {
+	m := mounted(t)
+	m.shell(`mkdir -p team/member; cd team; for f in same member/same lost member/lost; do head -c 1M /dev/urandom > $f; done; echo old > small`)
+	gpufs(t, "quota", "set", m.path("team"), "--size", "5M").ok(t)
+	gpufs(t, "quota", "set", m.path("team/member"), "--size", "2M").ok(t)
+	m.snapshot("create", "s")
+	m.shell(`cd team; rm lost member/lost; echo new > small; head -c 2M /dev/urandom > junk`)
+	before := m.shell(`find team -type f | sort | xargs cksum`)
+	requireFailure(t, gpufs(t, "snapshot", "restore", m.point, "s", "--path", "team"), "is as it was", "quota", "lost")
+	require.Equal(t, before, m.shell(`find team -type f | sort | xargs cksum`))
+	require.Len(t, m.snapshots(), 1)
+
+	// There is no room for a second copy of the unchanged files, and none is needed.
+	m.shell(`rm team/junk`)
+	m.restorePath("s", "team")
+	require.Equal(t, m.describeFully(".snapshots/s/team"), m.describeFully("team"))
+	require.ErrorIs(t, os.WriteFile(m.path("team/member/more"), []byte("x"), 0o644), unix.EDQUOT)
+}
