@@ -6,7 +6,7 @@ import (
 )
 
 // On a mount that several users share, the last of the free space is kept for root, as on ext4. The administrator can then
-// still set a quota, take a snapshot or write a log after a user has filled the mount.
+// still set a quota or write a log after a user has filled the mount.
 //
 // The room is a threshold, and is not held in the reserve. So another program that fills the backing disk takes it too.
 const (
