@@ -95,20 +95,28 @@ func (r Reader) LeapTo(checkpoint func(each func(part []byte) error) error) (par
 // MatchTree makes the file tree, the snapshots, their history and the copied settings equal to those of another index. No
 // change to those tables may be waiting for its commit. It fails if the other index has a feature that this one lacks, or anything that
 // this binary does not know, since the copy would then be incomplete.
-func (b *Batch) MatchTree(other Reader) error { return b.matchTree(other, b.add) }
+func (b *Batch) MatchTree(other Reader) error { return b.matchTree(other, nil, b.add) }
 
-func (b *Batch) matchTree(other Reader, each func(change) error) error {
+// matchTree takes the snapshots from a merge, unless that is nil.
+func (b *Batch) matchTree(other Reader, merge *Merge, each func(change) error) error {
 	own := b.index.Durable()
 	if err := own.checkCanHold(other); err != nil {
 		return err
 	}
-	for _, table := range append(versionedTables[:], tableHistory, copiedSettings, tableSnapshots) {
-		err := diff(own.tableCursor(table), other.tableCursor(table), bytes.Equal, func(_, update change) error {
-			if err := findUnknown(update); err != nil {
-				return err
-			}
-			return each(update)
-		})
+	emit := func(update change) error {
+		if err := findUnknown(update); err != nil {
+			return err
+		}
+		return each(update)
+	}
+	tables := []key{copiedSettings}
+	if merge == nil {
+		tables = append(versionedTables[:], tableHistory, copiedSettings, tableSnapshots)
+	} else if err := own.mergeTrees(other, merge, emit); err != nil {
+		return err
+	}
+	for _, table := range tables {
+		err := diff(own.tableCursor(table), other.tableCursor(table), bytes.Equal, func(_, update change) error { return emit(update) })
 		if err != nil {
 			return err
 		}

@@ -33,16 +33,19 @@ func (p *Patch) Flush() error {
 	return nil
 }
 
-// MatchTree is like Batch.MatchTree. It calls removed for each inode that it deletes.
-func (p *Patch) MatchTree(other Reader, removed func(Inode)) error {
-	return p.matchTree(other, func(c change) error {
-		if c.value == nil && c.key.table() == tableInodes {
+// MatchTree is like Batch.MatchTree, but the snapshots are those of a merge, unless that is nil. It calls removed for each inode
+// that loses its last name.
+func (p *Patch) MatchTree(other Reader, merge *Merge, removed func(Inode)) error {
+	return p.matchTree(other, merge, func(c change) error {
+		if c.key.table() == tableInodes && (c.value == nil || hasNoLinks(c.value)) {
 			number, _ := c.key[1:].number()
 			inode, _, err := p.index.Inode(Ino(number))
 			if err != nil {
 				return err
 			}
-			removed(inode)
+			if inode.Links > 0 {
+				removed(inode)
+			}
 		}
 		return p.add(c)
 	})

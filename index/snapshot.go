@@ -74,13 +74,15 @@ func (r Reader) Snapshots() (all []Snapshot, err error) {
 }
 
 // SetSnapshot stores a snapshot's record.
-func (b *Batch) SetSnapshot(s Snapshot) {
+func (b *Batch) SetSnapshot(s Snapshot) { b.setTogether(s.record()) }
+
+func (s Snapshot) record() change {
 	value := newValue(0).text(s.Name).int(s.Time.UnixNano()).uint(uint64(s.Number)).
 		uint(uint64(s.LastIno)).size(s.Inodes).size(s.DataBytes)
 	if s.Kind != Manual {
 		value = value.tagged(tagSnapshotKind, encoder{}.uint(uint64(s.Kind)))
 	}
-	b.set(tableSnapshots.with(s.Commit), value)
+	return change{tableSnapshots.with(s.Commit), value}
 }
 
 // DeleteSnapshot removes a snapshot's own record. The caller removes the history that only this snapshot needed.

@@ -70,3 +70,13 @@ func (t *Tally) Each(each func(id BlockID, references uint64) error) error {
 	}
 	return nil
 }
+
+// Counter returns a function that gives the references that have been counted to a block so far.
+func (t *Tally) Counter() func(BlockID) uint64 {
+	starts, ends := slices.Sorted(slices.Values(t.starts)), slices.Sorted(slices.Values(t.ends))
+	return func(id BlockID) uint64 {
+		started, _ := slices.BinarySearch(starts, id+1)
+		ended, _ := slices.BinarySearch(ends, id+1)
+		return uint64(started - ended)
+	}
+}

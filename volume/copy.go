@@ -1,9 +1,12 @@
 package volume
 
 import (
+	"time"
+
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/jobs/backup"
 	"github.com/gpufs/gpufs/internal/private"
+	"github.com/gpufs/gpufs/internal/txn"
 )
 
 // Copied is what a copy did.
@@ -43,7 +46,7 @@ type CopyOptions struct {
 var ErrNotItsCopy = backup.ErrNotItsCopy
 
 // Copy makes a store equal to a read-only volume, snapshots and all. The store must be new, or be an earlier copy that has
-// not been changed since.
+// not been changed since. If gpufs copy --keep has told it to keep earlier copies, it goes on doing so.
 func Copy(from *Volume, to Store, options Options, progress Progress) (Copied, error) {
 	report, err := CopyWith(from, to, options, CopyOptions{Progress: progress})
 	return report.Copied, err
@@ -55,15 +58,28 @@ func CopyWith(from *Volume, to Store, options Options, how CopyOptions) (CopyRep
 	if err := options.Setting.Check(); err != nil {
 		return CopyReport{}, err
 	}
-	converted := backup.Options{Verify: how.Verify, Progress: jobs.Progress(how.Progress), StillNeeds: from.copyNeeds}
+	config := from.copyConfig
+	converted := backup.Options{Verify: how.Verify, Progress: jobs.Progress(how.Progress), StillNeeds: config.StillNeeds, Keep: config.Keep}
 	if from.follower != nil {
 		converted.CatchUp = from.follower.CatchUp
 	}
-	r, err := backup.Copy(from.ctx, from.txn, to.internal(), options.forTxn(), converted)
+	var r backup.Report
+	var err error
+	switch {
+	case !config.DryRun:
+		r, err = backup.Copy(from.ctx, from.txn, to.internal(), options.forTxn(), converted)
+	case to.Disk != nil:
+		r, err = backup.Preview(from.ctx, from.txn, to.internal(), options.forTxn(), converted)
+	default:
+		r, err = backup.Preview(from.ctx, from.txn, nil, txn.Options{}, converted)
+	}
+	if config.Details != nil {
+		*config.Details = r.Details
+	}
 	report := CopyReport{
 		Copied:     Copied{Blocks: r.Blocks, StoredBytes: r.StoredBytes, DamagedBlocks: r.DamagedBlocks},
 		KeptBlocks: r.KeptBlocks, MendedBlocks: r.RepairedBlocks, Mended: r.Repairs, VerifiedBlocks: r.VerifiedBlocks,
-		RemovedInodes: r.Removed.Inodes, RemovedBytes: r.Removed.LogicalBytes, RemovedSnapshots: r.Removed.Snapshots,
+		RemovedInodes: r.Removed.Inodes, RemovedBytes: r.Removed.LogicalBytes, RemovedSnapshots: r.Keeping.RemovedSnapshots,
 	}
 	if r.State != nil {
 		report.Usage = publicUsage(r.State, r.Usage, to.Superblock.BlockSize)
@@ -72,7 +88,11 @@ func CopyWith(from *Volume, to Store, options Options, how CopyOptions) (CopyRep
 	return report, publicError(err)
 }
 
-func (v privateVolume) OnCopyNeeds(tell func(segments []uint64) error) { v.copyNeeds = tell }
+func (v privateVolume) ConfigureCopy(config private.CopyConfig) { v.copyConfig = config }
+
+func (v privateVolume) RecordBackup(began time.Time) error {
+	return publicError(v.lastBackup.Record(v.ctx, v.txn, began))
+}
 
 func (v privateVolume) HoldSegments() (private.SegmentHold, error) {
 	hold := v.cleaner.NewHold()

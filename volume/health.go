@@ -6,5 +6,6 @@ func (v privateVolume) Health() private.Health {
 	h := private.Health{Full: v.txn.Claims.RefusesChanges(), IntentLog: v.txn.UsesIntentLog(), Jobs: v.scheduler.Running()}
 	h.LastCommitAge, h.UncommittedAge = v.txn.Ages()
 	h.CacheHits, h.CacheMisses = v.txn.Blocks.CacheCounts()
+	h.LastBackup = v.lastBackup.Time(v.txn)
 	return h
 }

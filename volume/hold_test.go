@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
@@ -36,13 +37,13 @@ func TestAHoldKeepsOnlyWhatACopyStillNeeds(t *testing.T) {
 	require.EqualValues(t, 2*size, held())
 
 	var heldAfterEachCall []int64
-	source.private().OnCopyNeeds(func(segments []uint64) error {
+	source.private().ConfigureCopy(private.CopyConfig{StillNeeds: func(segments []uint64) error {
 		hold.KeepOnly(segments)
 		writer.put("rotated", sample.Random.Make(3, size))
 		require.NoError(t, writer.Remove(Root, "rotated", false))
 		heldAfterEachCall = append(heldAfterEachCall, held())
 		return nil
-	})
+	}})
 	_, err = Copy(source.Volume, target.store, target.options, nil)
 	require.NoError(t, err)
 	require.Equal(t, []int64{2 * size, size, 0}, heldAfterEachCall)

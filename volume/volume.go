@@ -11,6 +11,7 @@ import (
 	"github.com/gpufs/gpufs/internal/follow"
 	"github.com/gpufs/gpufs/internal/jobs"
 	"github.com/gpufs/gpufs/internal/jobs/auto"
+	"github.com/gpufs/gpufs/internal/jobs/backup"
 	"github.com/gpufs/gpufs/internal/jobs/clean"
 	"github.com/gpufs/gpufs/internal/jobs/dedup"
 	"github.com/gpufs/gpufs/internal/jobs/delta"
@@ -19,6 +20,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
 	"github.com/gpufs/gpufs/internal/jobs/stranded"
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
@@ -69,8 +71,9 @@ type layers struct {
 	files     *vfs.FS
 	scheduler *jobs.Scheduler
 	kept      *kept.Memory // may be nil
-	// copyNeeds is set by OnCopyNeeds, and may be nil.
-	copyNeeds func(segments []uint64) error
+	// copyConfig is set by ConfigureCopy.
+	copyConfig private.CopyConfig
+	lastBackup backup.Last
 
 	// A volume that is not a writer has these too. They refuse to change it.
 	cleaner      *clean.Cleaner

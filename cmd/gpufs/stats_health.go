@@ -22,6 +22,7 @@ type healthStats struct {
 	Latency               map[string]latencyStats `json:"latency"`
 	ReadCache             cacheStats              `json:"read_cache"`
 	Jobs                  map[string]int64        `json:"jobs"`
+	LastBackup            time.Time               `json:"last_backup,omitempty"`
 	Bucket                *bucketStats            `json:"bucket,omitempty"`
 }
 
@@ -60,7 +61,7 @@ func healthOf(h *api.Health) *healthStats {
 	out := &healthStats{
 		LastCommitAgeSeconds: h.LastCommitAge.Seconds(), UncommittedAgeSeconds: h.UncommittedAge.Seconds(), Full: h.Full,
 		IntentLog: h.IntentLog, Errors: h.Errors, OrdinaryErrors: h.OrdinaryErrors, Latency: map[string]latencyStats{},
-		ReadCache: cacheStats(h.ReadCache), Jobs: h.Jobs,
+		ReadCache: cacheStats(h.ReadCache), Jobs: h.Jobs, LastBackup: h.LastBackup,
 	}
 	for operation, latency := range h.Latency {
 		out.Latency[operation] = latencyOf(latency)
@@ -102,6 +103,9 @@ func (h *healthStats) print() {
 		commits += "; small fsyncs use the intent log"
 	}
 	printRow("commits", commits)
+	if !h.LastBackup.IsZero() {
+		printRow("backup", "the last good one began at "+h.LastBackup.Local().Format(time.DateTime))
+	}
 	printCounts("errors", h.Errors)
 	printCounts("running", h.Jobs)
 	for _, operation := range []string{"read", "write", "fsync"} {

@@ -43,6 +43,8 @@ var (
 	Check = Command[None, CheckReport]{Name: "check"}
 	// Hold commits, and then keeps segments from removal until the client disconnects. An Update releases some earlier.
 	Hold = Command[None, None]{Name: "hold"}
+	// RecordBackup notes that a copy of the store has ended well. A read-only mount takes it too, but may not be able to store it.
+	RecordBackup = Command[BackupArgs, None]{Name: "record-backup", Repeatable: true}
 	// Restart hands the mount to a new daemon. The old one answers, once the new one is serving.
 	Restart = Command[RestartArgs, None]{Name: "restart"}
 
@@ -73,6 +75,12 @@ type None struct{}
 type SyncArgs struct {
 	// WithMappings makes the daemon first fetch the pages that were written through shared mappings from the kernel.
 	WithMappings bool `json:"with_mappings,omitempty"`
+}
+
+// BackupArgs are the arguments of RecordBackup.
+type BackupArgs struct {
+	// Began is when the copy began, so the backup has every change up to then.
+	Began time.Time `json:"began,omitzero"`
 }
 
 // RestartArgs are the arguments of Restart.

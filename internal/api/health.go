@@ -45,6 +45,8 @@ type Health struct {
 	ReadCache CacheCounts          `json:"read_cache"`
 	// Jobs counts the running jobs of each kind.
 	Jobs map[string]int64 `json:"jobs"`
+	// LastBackup is when the last good gpufs copy of the mount began. It is left out if there has been none.
+	LastBackup time.Time `json:"last_backup,omitzero"`
 	// Bucket is nil for a folder.
 	Bucket *BucketHealth `json:"bucket,omitempty"`
 }

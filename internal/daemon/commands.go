@@ -35,6 +35,7 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.Sync, d.sync)
 	handleOnVolume(d, api.Check, d.check)
 	handleOnVolume(d, api.Hold, d.hold)
+	handleOnVolume(d, api.RecordBackup, d.recordBackup)
 	handleOnVolume(d, api.Compact, d.compact)
 	handleOnVolume(d, api.Dedup, d.dedup)
 	handleOnVolume(d, api.Recompress, d.recompress)
@@ -191,6 +192,13 @@ func (d *daemon) hold(c volumeCall, _ api.None) (api.None, error) {
 			return api.None{}, c.ctx.Err()
 		}
 	}
+}
+
+func (d *daemon) recordBackup(c volumeCall, args api.BackupArgs) (api.None, error) {
+	if args.Began.Unix() <= 0 {
+		return api.None{}, api.Errorf(api.CodeBadRequest, `the arguments must have "began", which is a time after 1970`)
+	}
+	return api.None{}, private.VolumeOf(c.volume).RecordBackup(args.Began)
 }
 
 func (d *daemon) compact(c volumeCall, _ api.None) (api.None, error) {

@@ -39,6 +39,7 @@ type BlockDetail = vfs.BlockDetail
 type Volume interface {
 	Retention
 	Quotas
+	Copies
 
 	// Health says whether the volume keeps up with its work. It never waits for a commit or for the store.
 	Health() Health
@@ -81,9 +82,6 @@ type Volume interface {
 	// HoldSegments commits, and keeps every segment until KeepOnly or Release. Another process may open the store at that
 	// commit or at any later one.
 	HoldSegments() (SegmentHold, error)
-	// OnCopyNeeds registers a function for a copy of this volume, whose writer is another process that has a SegmentHold. It is
-	// called at the start of the copy, and then whenever the list shrinks, with the segments that the copy has yet to read.
-	OnCopyNeeds(tell func(segments []uint64) error)
 	// Kept returns what Memory.Keep was given, or nil. With it, another process can adopt the volume's mount.
 	Kept() *kept.Memory
 	// Mount returns what lets a mount outlive the process that serves it.
@@ -154,6 +152,8 @@ type Health struct {
 	CacheHits, CacheMisses int64
 	// Jobs counts the running jobs of each kind.
 	Jobs map[string]int64
+	// LastBackup is when the last good backup began, or the zero time.
+	LastBackup time.Time
 }
 
 // Contents are the sizes that volume.Usage does not have, because they take a scan of the index to find.

@@ -5,11 +5,9 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"maps"
 
 	"github.com/gpufs/gpufs/blockstore"
-	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/errno"
@@ -64,19 +62,28 @@ func (m *Manager) DropUnfinishedCopy(ctx context.Context) error {
 // Removed is what the target of a copy had, and the source has not.
 type Removed struct {
 	Inodes, LogicalBytes int64
-	Snapshots            []string
 }
 
-// Adopt makes all records those of the source, except for the places of the blocks. Every block of the source must be
-// staged or present, either as no delta or with the bases that it has in the source. Nothing else may be using either
-// Manager, and no file layer may be attached to this one.
+// Adoption is what the target of a copy has besides the records of its source.
+type Adoption struct {
+	// Snapshots are all that it has afterwards, in the order that index.Merge requires. If this is nil, it has those of the source.
+	Snapshots []index.MergedSnapshot
+	// Settings are the local settings that change.
+	Settings map[index.Setting]string
+}
+
+// Adopt makes all records those of the source, except for the places of the blocks and for what the Adoption says. Every block of
+// the source must be staged or present, either as no delta or with the bases that it has in the source. A delta that the source
+// lacks must be deeper than its bases are there, or be staged as no delta. Nothing else may be using either Manager, and no file
+// layer may be attached to this one.
 //
 // The commit has every record that differs, which may be all of them, so it is never held in memory. It is spooled to a
 // temporary file, appended to the journal from there, and applied to the index a part at a time.
-func (m *Manager) Adopt(source *Manager) (removed Removed, err error) {
+func (m *Manager) Adopt(source *Manager, own Adoption) (removed Removed, err error) {
 	commit := m.epoch.number
+	var storedBytes int64
 	spooled, err := m.Log.Spool(commit, func(emit func([]byte) error) (err error) {
-		removed, err = m.writeDifference(source, commit, m.Index.NewPatch(emit))
+		removed, storedBytes, err = m.writeDifference(source, own, commit, m.Index.NewPatch(emit))
 		return err
 	})
 	if err != nil {
@@ -86,7 +93,7 @@ func (m *Manager) Adopt(source *Manager) (removed Removed, err error) {
 	claim := 3 * spooled.Size()
 	if m.space.Claim(claim) {
 		defer m.space.Release(claim)
-	} else if !m.mayUseRoomForDeletions(source, spooled.Size()) {
+	} else if !m.mayUseRoomForDeletions(storedBytes, spooled.Size()) {
 		return Removed{}, errno.NoSpace
 	}
 	if err := spooled.Append(); err != nil {
@@ -99,9 +106,9 @@ func (m *Manager) Adopt(source *Manager) (removed Removed, err error) {
 }
 
 // mayUseRoomForDeletions reports whether a commit of the given size changes almost nothing, or frees data.
-func (m *Manager) mayUseRoomForDeletions(source *Manager, size int64) bool {
+func (m *Manager) mayUseRoomForDeletions(storedBytesAfter, size int64) bool {
 	const tiny = 1 << 10
-	return size <= tiny || source.State().StoredBytes < m.State().StoredBytes && size <= m.Claims.maxLogBytes(false, false)
+	return size <= tiny || storedBytesAfter < m.State().StoredBytes && size <= m.Claims.maxLogBytes(false, false)
 }
 
 func (m *Manager) applySpooled(commit uint64, spooled *blockstore.Spooled) error {
@@ -128,160 +135,43 @@ func (m *Manager) applySpooled(commit uint64, spooled *blockstore.Spooled) error
 	return nil
 }
 
-// writeDifference fills a patch with every record that differs. It works on a copy of the committed state.
-func (m *Manager) writeDifference(source *Manager, commit uint64, patch *index.Patch) (Removed, error) {
+// writeDifference fills a patch with every record that differs. It works on a copy of the committed state, and returns the size
+// that the blocks will have.
+func (m *Manager) writeDifference(source *Manager, adoption Adoption, commit uint64, patch *index.Patch) (Removed, int64, error) {
 	own, wanted := m.state, source.State()
 	own.segments = maps.Clone(own.segments)
 	e := &Edit{state: &own, reader: m.Index.Reader, batch: patch.Batch, changedSegments: map[uint64]bool{}, commit: commit}
 	e.keepChangeLists()
 
-	surplus, err := e.surplusReferences(source.Index.Reader)
-	if err != nil {
-		return Removed{}, err
-	}
-	const idsPerFlush = 16 << 10
-	needsRecount := false
-	for first := index.BlockID(0); first <= max(own.LastBlock, wanted.LastBlock); first += idsPerFlush {
-		resized, err := e.adoptBlocks(source.Index.Reader, first, first+idsPerFlush-1, surplus)
-		if err != nil {
-			return Removed{}, err
-		}
-		if err := patch.Flush(); err != nil {
-			return Removed{}, err
-		}
-		needsRecount = needsRecount || resized
-	}
-	removed := Removed{Snapshots: namesNotIn(own.Snapshots, wanted.Snapshots)}
-	err = patch.MatchTree(source.Index.Reader, func(inode index.Inode) {
-		if inode.Links > 0 {
-			removed.Inodes++
-			removed.LogicalBytes += inode.DataBytes
-		}
-	})
-	if err != nil {
-		return Removed{}, err
-	}
-	if err := patch.DropStaged(); err != nil {
-		return Removed{}, err
-	}
-	e.saveSegments()
-	if err := e.saveLinks(); err != nil {
-		return Removed{}, err
-	}
-
-	totals, generation := wanted.Totals, source.Generation()
-	totals.StoredBytes, totals.LastSegment = own.StoredBytes, own.LastSegment
-	totals.Origin, totals.CopyOf = source.Origin(), generation
-	totals.Recounting = totals.Recounting || needsRecount
+	var removed Removed
+	counts := &adoptedCounts{source: source.Index.Reader, target: e.reader}
+	var merge *index.Merge
 	// Records that this store writes from now on must be younger than all those that it has been given.
-	totals.Lead = max(own.Lead, generation-min(commit, generation))
-	patch.SetTotals(totals)
-	return removed, patch.Flush()
-}
-
-func namesNotIn(own, others Snapshots) (names []string) {
-	for _, s := range own {
-		if i := others.FirstFrom(s.Commit); i == len(others) || others[i].Commit != s.Commit {
-			names = append(names, s.Name)
-		}
+	youngest := source.Generation()
+	if all := adoption.Snapshots; all != nil {
+		counts.maps.Snapshots, merge = all, &counts.maps
+		youngest = max(youngest, all[len(all)-1].Commit+1)
 	}
-	return names
-}
-
-// surplusReferences counts the references that bases have in the source, and will lack here. There are some only where a
-// delta is damaged in the source, and this store keeps a version of the block that needs no base.
-func (e *Edit) surplusReferences(source index.Reader) (map[index.BlockID]uint64, error) {
-	sourceBlocks, stagedBlocks, ownBlocks := source.BlockTable(), e.reader.StagedTable(), e.reader.BlockTable()
-	isDeltaHere := func(id index.BlockID) (bool, error) {
-		b, err := stagedBlocks.Find(id)
-		if err == nil && b.References == 0 {
-			b, err = ownBlocks.Find(id)
-		}
-		return b.Codec == codec.Delta, err
-	}
-	surplus := map[index.BlockID]uint64{}
-	var release func(delta index.Block) error
-	release = func(delta index.Block) error {
-		for _, id := range delta.Bases.Blocks() {
-			surplus[id]++
-			base, err := sourceBlocks.Get(id)
-			if err != nil {
-				return err
-			}
-			if surplus[id] != base.References {
-				continue
-			}
-			// Nothing here needs this base. If it is no delta here, the scan below releases its own bases.
-			isDelta, err := isDeltaHere(id)
-			if err == nil && isDelta {
-				err = release(base)
-			}
-			if err != nil {
-				return err
-			}
-		}
-		return nil
-	}
-	return surplus, source.Blocks(0, index.LastPossibleBlock, func(id index.BlockID, b index.Block) error {
-		if b.Codec != codec.Delta {
-			return nil
-		}
-		if isDelta, err := isDeltaHere(id); err != nil || isDelta {
-			return err
-		}
-		return release(b)
-	})
-}
-
-// adoptBlocks gives the blocks with ids from first to last the source's reference counts, less the surplus. It reports
-// whether it has kept a payload whose size differs from the source's, which makes the stored sizes in the source's inodes
-// wrong here.
-func (e *Edit) adoptBlocks(source index.Reader, first, last index.BlockID, surplus map[index.BlockID]uint64) (resized bool, err error) {
-	sourceBlocks, stagedBlocks := source.BlockTable(), e.reader.StagedTable()
-	e.blocks = e.batch.BlockTable()
-	defer e.blocks.Save()
-	err = e.reader.Blocks(first, last, func(id index.BlockID, old index.Block) error {
-		wanted, err := sourceBlocks.Find(id)
-		if err != nil || wanted.References > 0 {
-			return err
-		}
-		return e.setBlock(id, old, index.Block{})
+	err := patch.MatchTree(source.Index.Reader, merge, func(inode index.Inode) {
+		removed.Inodes++
+		removed.LogicalBytes += inode.DataBytes
 	})
 	if err != nil {
-		return false, err
+		return Removed{}, 0, err
 	}
-	err = source.Blocks(first, last, func(id index.BlockID, wanted index.Block) error {
-		old, err := e.blocks.Find(id)
-		if err != nil {
-			return err
-		}
-		staged, err := stagedBlocks.Find(id)
-		if err != nil {
-			return err
-		}
-		current := cmp.Or(staged, old)
-		if !SamePlain(current, wanted) || current.Codec == codec.Delta && current.Bases != wanted.Bases {
-			return fmt.Errorf("block %d was not copied; run this again", id)
-		}
-		if surplus[id] > wanted.Dependants {
-			return fmt.Errorf("%w in the source: block %d has more dependants than it records", index.ErrDamaged, id)
-		}
-		if SamePayload(current, wanted) {
-			place := blocks.PlaceOf(current)
-			current = wanted
-			current.Segment, current.Offset = place.Segment, place.Offset
-		} else if current.Codec == codec.Delta {
-			current.Depth = wanted.Depth
-		}
-		resized = resized || current.StoredSize != wanted.StoredSize
-		current.References, current.Dependants = wanted.References-surplus[id], wanted.Dependants-surplus[id]
-		if current.References == 0 {
-			current = index.Block{}
-		}
-		if current == old {
-			return nil
-		}
-		return e.setBlock(id, old, current)
-	})
-	return resized, err
+	needsRecount, err := e.adoptAllBlocks(counts, max(own.LastBlock, wanted.LastBlock), patch)
+	if err != nil {
+		return Removed{}, 0, err
+	}
+	for setting, text := range adoption.Settings {
+		patch.SetSetting(setting, text)
+	}
+
+	totals := wanted.Totals
+	totals.StoredBytes, totals.LastSegment = own.StoredBytes, own.LastSegment
+	totals.Origin, totals.CopyOf = source.Origin(), source.Generation()
+	totals.Recounting = totals.Recounting || needsRecount
+	totals.Lead = max(own.Lead, youngest-min(commit, youngest))
+	patch.SetTotals(totals)
+	return removed, totals.StoredBytes, patch.Flush()
 }

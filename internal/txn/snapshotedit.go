@@ -78,10 +78,13 @@ func (e *Edit) DeleteSnapshots(doomed Snapshots) {
 			s.Deleted.Store(true)
 			e.batch.DeleteSnapshot(s.Snapshot)
 		}
+		// A backup may lose a kept copy, to free space, and still be updated.
+		if isDoomed[s.Commit] && s.Kind != index.KeptCopy {
+			e.markDiverged()
+		}
 		return isDoomed[s.Commit]
 	})
 	e.state.Sweeping = true
-	e.markDiverged()
 }
 
 // DropVersion removes a record that no snapshot has from the history table, and releases its blocks. It returns the stored

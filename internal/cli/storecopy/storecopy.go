@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
+	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/interrupt"
 	"github.com/gpufs/gpufs/internal/cli/target"
@@ -26,8 +28,18 @@ type Copy struct {
 	From target.Target
 	To   store.Location
 	// Verify also reads every block of the destination.
-	Verify   bool
+	Verify bool
+	// Keep, unless it is nil, sets the number of copies that the destination keeps.
+	Keep *int
+	// DryRun changes nothing, and reports what a copy would do.
+	DryRun   bool
 	Progress volume.Progress
+}
+
+// Report is what a copy did, or would do.
+type Report struct {
+	volume.CopyReport
+	private.CopyDetails
 }
 
 // New resolves and checks the names of the source and the destination.
@@ -53,7 +65,7 @@ func New(source, destination string) (*Copy, error) {
 }
 
 // Run makes the destination equal to the source. If a signal or an error stops the copy, the next run resumes it.
-func (c *Copy) Run(ctx context.Context) (report volume.CopyReport, err error) {
+func (c *Copy) Run(ctx context.Context) (report Report, err error) {
 	if c.From.Daemon != nil && !c.From.Daemon.Status.ReadOnly {
 		report, err = c.copyFromWriter(ctx)
 	} else {
@@ -61,6 +73,10 @@ func (c *Copy) Run(ctx context.Context) (report volume.CopyReport, err error) {
 	}
 	if errors.Is(err, volume.ErrNotItsCopy) {
 		err = fmt.Errorf("nothing was copied to %s, because %w; copy to a new folder or prefix", c.To, err)
+	}
+	if errors.Is(err, private.ErrNeedsRetention) {
+		err = fmt.Errorf("nothing was copied, because %w; first run gpufs features %s --enable retention, after which an older gpufs "+
+			"can only read that store", err, c.To)
 	}
 	if missing, ok := errors.AsType[*features.MissingError](err); ok {
 		err = fmt.Errorf("nothing was copied, because the source has format features that %s lacks (%v); either copy to a new "+
@@ -70,8 +86,25 @@ func (c *Copy) Run(ctx context.Context) (report volume.CopyReport, err error) {
 	return report, err
 }
 
+// RecordBackup tells the source's daemon, if it has one, that a copy which began at the given time has ended well.
+func (c *Copy) RecordBackup(ctx context.Context, began time.Time) error {
+	if c.From.Daemon == nil {
+		return nil
+	}
+	// The daemon may have been replaced during the copy.
+	from, err := target.Find(c.From.Mountpoint())
+	if err != nil || from.Daemon == nil || from.Store != c.From.Store {
+		return err
+	}
+	_, _, err = target.Do(ctx, from.Daemon, api.RecordBackup, api.BackupArgs{Began: began}, nil)
+	if api.CodeOf(err) == api.CodeUnknownCommand {
+		return nil
+	}
+	return err
+}
+
 // copyFromStore copies a source that no daemon on this machine is writing.
-func (c *Copy) copyFromStore(ctx context.Context) (report volume.CopyReport, err error) {
+func (c *Copy) copyFromStore(ctx context.Context) (report Report, err error) {
 	err = c.From.WithStore(false, func(source target.Offline) error {
 		return source.WithVolume(func(v *volume.Volume) error {
 			return c.withDestination(source.Superblock.BlockSize, private.VolumeOf(v).Features(), func(destination target.Offline) (err error) {
@@ -85,7 +118,7 @@ func (c *Copy) copyFromStore(ctx context.Context) (report volume.CopyReport, err
 
 // copyFromWriter asks the source's daemon to keep the segments that the copy needs. Until the copy has opened the source, the
 // daemon must keep them all and can free no space. So the destination, which may take long to open, is opened before that.
-func (c *Copy) copyFromWriter(ctx context.Context) (report volume.CopyReport, err error) {
+func (c *Copy) copyFromWriter(ctx context.Context) (report Report, err error) {
 	enabled, err := c.featuresOfWriter(ctx)
 	if err != nil {
 		return report, err
@@ -155,27 +188,36 @@ func (c *Copy) withVolumeBesideWriter(use func(*volume.Volume) error) error {
 }
 
 // withDestination opens the destination for the duration of a call. It creates a missing one with the source's block size and
-// format features.
+// format features, except in a dry run, which then gets no store.
 func (c *Copy) withDestination(blockSize int, enabled features.Set, use func(target.Offline) error) error {
 	if err := enabled.CheckKnown(); err != nil {
 		return fmt.Errorf("cannot copy store %s: %w", c.From.Store, err)
 	}
 	options := storeopen.CommandOptions(os.Stderr)
-	opened, err := storeopen.Open(c.To, true, options)
+	opened, err := storeopen.Open(c.To, !c.DryRun, options)
 	if errors.Is(err, store.ErrVacant) {
+		if c.DryRun {
+			return use(target.Offline{Options: volume.Options{Setting: codec.Default()}})
+		}
+		if c.Keep != nil && *c.Keep > 0 {
+			enabled = enabled.Union(features.Of(features.Retention))
+		}
 		opened, err = store.Create(c.To, blockSize, enabled, options)
 	}
 	if err != nil {
 		return err
 	}
-	return target.Use(opened, true, use)
+	return target.Use(opened, !c.DryRun, use)
 }
 
 // copyVolume copies an open source. Only during this step does a signal stop the copy in order; before it, there is no work
 // to save, and a signal ends the process at once.
-func (c *Copy) copyVolume(ctx context.Context, source *volume.Volume, destination target.Offline, stillNeeds func([]uint64) error) (volume.CopyReport, error) {
-	ctx, stop := interrupt.Context(ctx)
-	defer stop()
+func (c *Copy) copyVolume(ctx context.Context, source *volume.Volume, destination target.Offline, stillNeeds func([]uint64) error) (report Report, err error) {
+	if !c.DryRun {
+		var stop func()
+		ctx, stop = interrupt.Context(ctx)
+		defer stop()
+	}
 	progress := func(done, total int64) error {
 		if ctx.Err() != nil {
 			return errors.New("the copy was cut short; run it again to resume it")
@@ -183,13 +225,19 @@ func (c *Copy) copyVolume(ctx context.Context, source *volume.Volume, destinatio
 		return c.Progress(done, total)
 	}
 	options := volume.CopyOptions{Verify: c.Verify, Progress: progress}
-	private.VolumeOf(source).OnCopyNeeds(stillNeeds)
-	capped, err := storeopen.ForWriter(destination.Opened)
-	if err != nil {
-		return volume.CopyReport{}, err
+	private.VolumeOf(source).ConfigureCopy(private.CopyConfig{StillNeeds: stillNeeds, Keep: c.Keep, DryRun: c.DryRun, Details: &report.CopyDetails})
+	var to volume.Store
+	switch {
+	case !c.DryRun:
+		to, err = storeopen.ForWriter(destination.Opened)
+	case destination.Opened != nil:
+		to = storeopen.ForVolume(destination.Opened)
 	}
-	report, err := volume.CopyWith(source, capped, destination.Options, options)
-	if err != nil || destination.SuperblockIsWhole() {
+	if err != nil {
+		return report, err
+	}
+	report.CopyReport, err = volume.CopyWith(source, to, destination.Options, options)
+	if err != nil || c.DryRun || destination.SuperblockIsWhole() {
 		return report, err
 	}
 	report.Mended = append(report.Mended, target.SuperblockRepaired)

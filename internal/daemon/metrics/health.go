@@ -25,6 +25,11 @@ func (p *page) addHealth(h *api.Health) {
 	p.counter("read_cache_hits_total", "Blocks that reads found in the read cache.", h.ReadCache.Hits)
 	p.counter("read_cache_misses_total", "Blocks that reads had to load.", h.ReadCache.Misses)
 	p.byLabel(prometheus.GaugeValue, "running_jobs", "Jobs that are running.", "kind", h.Jobs)
+	var lastBackup int64
+	if !h.LastBackup.IsZero() {
+		lastBackup = h.LastBackup.Unix()
+	}
+	p.gauge("last_backup_timestamp_seconds", "Unix time at which the last good gpufs copy of the mount began, or 0 if there has been none.", lastBackup)
 	if h.Bucket != nil {
 		p.addBucket(h.Bucket)
 	}

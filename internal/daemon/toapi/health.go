@@ -24,7 +24,8 @@ var ordinaryErrors = []syscall.Errno{
 func Health(v private.Health, requests measure.RequestCounts, opened *store.Opened) *api.Health {
 	h := &api.Health{
 		LastCommitAge: v.LastCommitAge, UncommittedAge: v.UncommittedAge, Full: v.Full, IntentLog: v.IntentLog, Jobs: v.Jobs,
-		ReadCache: api.CacheCounts{Hits: v.CacheHits, Misses: v.CacheMisses},
+		LastBackup: v.LastBackup,
+		ReadCache:  api.CacheCounts{Hits: v.CacheHits, Misses: v.CacheMisses},
 		// Prometheus misses the first increase of a counter that it has never seen at zero.
 		Errors: map[string]int64{"EIO": 0, "ENOSPC": 0, "EROFS": 0, "ESTALE": 0}, OrdinaryErrors: map[string]int64{"ENOENT": 0, "EDQUOT": 0},
 		Latency: map[string]api.Histogram{

@@ -5,6 +5,8 @@
 // short can continue (stage.go). One last commit then makes all records those of the source (txn.Manager.Adopt). Until
 // that commit, the target's files are as they were.
 //
+// A target can also keep earlier copies, as snapshots that the source does not have (plan.go). The same commit adds and drops those.
+//
 // A copy never makes its target worse (deltas.go says what that takes for deltas), and repairs it where it can
 // (target.go). If it reports no damaged block, the target has a readable log and index, and the segment of every block.
 // With Verify, each block was also decoded there.
@@ -17,6 +19,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
@@ -29,9 +32,10 @@ import (
 	"github.com/gpufs/gpufs/internal/txn"
 )
 
-// Options configure a copy. volume.CopyOptions documents the fields.
+// Options configure a copy. volume.CopyOptions and private.CopyConfig document the fields.
 type Options struct {
 	Verify     bool
+	Keep       *int
 	Progress   jobs.Progress
 	StillNeeds func(segments []uint64) error
 	// CatchUp brings the source up to date. It is nil unless the source is a follower.
@@ -53,9 +57,19 @@ func (c *Counts) add(more Counts) {
 	c.VerifiedBlocks += more.VerifiedBlocks
 }
 
+// Details are the part of a Report that is not public.
+type Details struct {
+	Keeping Keeping
+	// LostKeptBlocks counts the blocks that are missing or damaged in the target, and that only its kept copies have.
+	LostKeptBlocks int64
+	// Only Preview sets Changes.
+	Changes Changes
+}
+
 // Report is all that a copy did.
 type Report struct {
 	Counts
+	Details
 	// Repairs says what was repaired in the target, besides blocks.
 	Repairs []string
 	Removed txn.Removed
@@ -101,8 +115,10 @@ func Copy(ctx context.Context, source *txn.Manager, to *store.Store, targetOptio
 	}
 	err := c.copyWithRetries(ctx)
 	if blockstore.IsFull(err) || errors.Is(err, errno.NoSpace) {
-		err = errors.New("the target's disk is full, and the target is as it was; " +
-			"it needs room for the new blocks beside the old ones, so free space there or raise its max_size, and run this again")
+		err = c.explainFull()
+	}
+	if err == nil && len(c.Keeping.Copies) > 0 {
+		err = c.checkKeptBlocks(ctx)
 	}
 	// The target is closed properly even if the copy was cancelled.
 	ctx = context.WithoutCancel(ctx)
@@ -120,6 +136,15 @@ func Copy(ctx context.Context, source *txn.Manager, to *store.Store, targetOptio
 	c.Usage, err = c.target.Usage()
 	finishErr := c.cleaner.Finish(ctx)
 	return c.Report, errors.Join(err, finishErr, c.target.Close())
+}
+
+func (c *copier) explainFull() error {
+	const problem = "the target's disk is full, and the target is as it was; it needs room for the new blocks beside the old ones, so "
+	if len(c.Keeping.Copies)+len(c.Keeping.Expired) > len(c.Keeping.Added) {
+		return errors.New(problem + "free space there, raise its max_size, or mount it and delete kept copies with gpufs snapshot delete; " +
+			"then run this again")
+	}
+	return errors.New(problem + "free space there or raise its max_size, and run this again")
 }
 
 func (c *copier) copyWithRetries(ctx context.Context) error {
@@ -147,6 +172,12 @@ func (c *copier) copyOnce(ctx context.Context) (err error) {
 		// The source has never been mounted for writing.
 		return nil
 	}
+	p := planner{source: c.source, target: c.target.Index.Reader, targetState: c.target.State(), now: time.Now()}
+	adoption, err := p.plan(c.Keep)
+	if err != nil {
+		return err
+	}
+	c.Keeping = p.result
 	c.doneBytes, c.DamagedBlocks, c.KeptBlocks, c.VerifiedBlocks = 0, 0, 0, 0
 	c.lostBases = bitset.Set[index.BlockID]{}
 	c.basesToVerify, err = c.findBasesToVerify()
@@ -159,7 +190,12 @@ func (c *copier) copyOnce(ctx context.Context) (err error) {
 	if err := c.stageAll(ctx); err != nil {
 		return err
 	}
-	c.Removed, err = c.target.Adopt(c.source)
+	if adoption.Snapshots != nil {
+		if err := c.stageKeptDeltas(ctx); err != nil {
+			return err
+		}
+	}
+	c.Removed, err = c.target.Adopt(c.source, adoption)
 	if !errors.Is(err, errno.NoSpace) {
 		return err
 	}
@@ -167,6 +203,6 @@ func (c *copier) copyOnce(ctx context.Context) (err error) {
 	if err := c.target.Claims.MakeRoom(ctx); err != nil {
 		return err
 	}
-	c.Removed, err = c.target.Adopt(c.source)
+	c.Removed, err = c.target.Adopt(c.source, adoption)
 	return err
 }

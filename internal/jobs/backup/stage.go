@@ -141,6 +141,18 @@ func (c *copier) stage(ctx context.Context, chunks []*chunk, through position) e
 	}
 
 	// What was copied is committed even if other chunks have failed, so that the next run need not copy it again.
+	commitErr := c.commitChunks(ctx, chunks)
+	if err := cmp.Or(err, commitErr); err != nil {
+		return err
+	}
+	if err := c.doneThrough(through); err != nil {
+		return err
+	}
+	return c.Progress.Report(ctx, c.doneBytes, c.source.State().StoredBytes)
+}
+
+// commitChunks takes over the results of workers, and commits their blocks even if the context has ended.
+func (c *copier) commitChunks(ctx context.Context, chunks []*chunk) error {
 	var staged []blocks.Ref
 	for _, ch := range chunks {
 		for _, place := range ch.places {
@@ -153,14 +165,7 @@ func (c *copier) stage(ctx context.Context, chunks []*chunk, through position) e
 			c.lostBases.Add(id)
 		}
 	}
-	commitErr := c.commitStaged(context.WithoutCancel(ctx), staged)
-	if err := cmp.Or(err, commitErr); err != nil {
-		return err
-	}
-	if err := c.doneThrough(through); err != nil {
-		return err
-	}
-	return c.Progress.Report(ctx, c.doneBytes, c.source.State().StoredBytes)
+	return c.commitStaged(context.WithoutCancel(ctx), staged)
 }
 
 func (c *copier) commitStaged(ctx context.Context, staged []blocks.Ref) error {

@@ -23,10 +23,7 @@ func (c *copier) openTarget(ctx context.Context, to *store.Store, options txn.Op
 	options.ReadOnly, options.Manual = false, true
 	c.target, err = openWithIntactIndex(*to, options)
 	if err != nil {
-		if txn.IsMetadataDamage(err) {
-			return fmt.Errorf("cannot open the target: %w; or copy to a new folder or prefix", err)
-		}
-		return fmt.Errorf("cannot open the target: %w", err)
+		return explainOpening(err)
 	}
 	c.cleaner = clean.New(c.target, func() {})
 	c.target.Attach(txn.Hooks{MakeRoom: func(ctx context.Context) {
@@ -49,6 +46,13 @@ func (c *copier) openTarget(ctx context.Context, to *store.Store, options txn.Op
 		return errors.Join(err, c.target.Close())
 	}
 	return nil
+}
+
+func explainOpening(err error) error {
+	if txn.IsMetadataDamage(err) {
+		return fmt.Errorf("cannot open the target: %w; or copy to a new folder or prefix", err)
+	}
+	return fmt.Errorf("cannot open the target: %w", err)
 }
 
 // openWithIntactIndex reads every record, and opens the store again with a rebuilt index if one is damaged.
