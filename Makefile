@@ -43,13 +43,14 @@ bin/share/made-by:
 HELPER_DIR ?= /sbin
 HELPER_TARGET ?= $(PREFIX)/bin/gpufs
 HELPERS := mount.gpufs mount.fuse.gpufs umount.fuse.gpufs
+UNITS := gpufs@.service gpufs-backup@.service gpufs-backup@.timer
 
 install: $(BINARY) bin/share/made-by
 	install -D $(BINARY) "$(DESTDIR)$(PREFIX)/bin/gpufs"
 	mkdir -p "$(DESTDIR)$(HELPER_DIR)"
 	for helper in $(HELPERS); do ln -sf "$(HELPER_TARGET)" "$(DESTDIR)$(HELPER_DIR)/$$helper" || exit; done
-	sed 's|@BINDIR@|$(PREFIX)/bin|' packaging/gpufs@.service | \
-		install -Dm644 /dev/stdin "$(DESTDIR)$(PREFIX)/lib/systemd/system/gpufs@.service"
+	for unit in $(UNITS); do sed 's|@BINDIR@|$(PREFIX)/bin|' packaging/$$unit | \
+		install -Dm644 /dev/stdin "$(DESTDIR)$(PREFIX)/lib/systemd/system/$$unit" || exit; done
 	install -Dm644 -t "$(SHARE)/man/man1" bin/share/*.1
 	install -Dm644 -t "$(SHARE)/man/man8" packaging/mount.gpufs.8
 	for helper in $(filter-out mount.gpufs,$(HELPERS)); do \
@@ -62,7 +63,8 @@ install: $(BINARY) bin/share/made-by
 	install -Dm644 bin/share/fish "$(SHARE)/fish/vendor_completions.d/gpufs.fish"
 
 uninstall:
-	rm -f "$(DESTDIR)$(PREFIX)/bin/gpufs" "$(DESTDIR)$(PREFIX)/lib/systemd/system/gpufs@.service"
+	rm -f "$(DESTDIR)$(PREFIX)/bin/gpufs"
+	for unit in $(UNITS); do rm -f "$(DESTDIR)$(PREFIX)/lib/systemd/system/$$unit"; done
 	for helper in $(HELPERS); do rm -f "$(DESTDIR)$(HELPER_DIR)/$$helper" "$(SHARE)/man/man8/$$helper.8"; done
 	cd "$(SHARE)" && rm -rf man/man1/gpufs.1 man/man1/gpufs-*.1 doc/gpufs gpufs \
 		bash-completion/completions/gpufs zsh/*/_gpufs fish/vendor_completions.d/gpufs.fish

@@ -203,6 +203,9 @@ func TestInstalledUnitPagesAndCompletions(t *testing.T) {
 		make -C checkout install PREFIX=/usr >&2
 		for point in /mnt/x '/mnt/a b$c%d"e'; do
 			test -z "$(systemd-analyze verify --man=false "$(systemd-escape --template=gpufs@.service --path "$point")" 2>&1)"
+			for unit in service timer; do
+				test -z "$(systemd-analyze verify --man=false "$(systemd-escape --template=gpufs-backup@.$unit --path "$point")" 2>&1)"
+			done
 		done
 		for page in gpufs gpufs-import gpufs-snapshot-create mount.gpufs umount.fuse.gpufs; do man $page; done
 		mkdir /mnt/x; mount -t gpufs gpufs /mnt/x; umount /mnt/x

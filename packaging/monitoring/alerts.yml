@@ -100,3 +100,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.mountpoint }} on {{ $labels.instance }} has lost its GPU, and compresses on the CPU. Run gpufs doctor.'
+
+      # The time is 0 for a mount that has never been backed up.
+      - alert: GpufsBackupLate
+        expr: time() - (gpufs_last_backup_timestamp_seconds > 0) > 50 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.mountpoint }} on {{ $labels.instance }} has had no good backup for two days. Read the output of gpufs copy.'

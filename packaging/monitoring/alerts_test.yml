@@ -226,3 +226,18 @@ tests:
           - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
             exp_annotations:
               summary: '/bad on a has lost its GPU, and compresses on the CPU. Run gpufs doctor.'
+
+  - name: a mount that was never backed up is not late
+    interval: 1h
+    input_series:
+      - {series: 'gpufs_last_backup_timestamp_seconds{instance="a", mountpoint="/bad"}', values: '3600x60'}
+      - {series: 'gpufs_last_backup_timestamp_seconds{instance="a", mountpoint="/good"}', values: '3600x24 90000x35'}
+      - {series: 'gpufs_last_backup_timestamp_seconds{instance="a", mountpoint="/never"}', values: '0x60'}
+    alert_rule_test:
+      - {alertname: GpufsBackupLate, eval_time: 50h, exp_alerts: []}
+      - alertname: GpufsBackupLate
+        eval_time: 52h
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: '/bad on a has had no good backup for two days. Read the output of gpufs copy.'

@@ -60,6 +60,14 @@ test "$(systemctl show -P Result gpufs@mnt-x)" = success
 for store in /var/lib/gpufs/x-* /var/y; do gpufs fsck "$store"; done
 systemctl start gpufs@mnt-x; grep kept /mnt/x/open
 
+# The timer makes a backup, and the service refuses to guess how many copies to keep.
+mkdir -p /etc/gpufs/backup /etc/systemd/system/gpufs-backup@mnt-x.timer.d; echo 'TARGET=/var/a backup' > /etc/gpufs/backup/mnt-x.conf
+fails systemctl start gpufs-backup@mnt-x; fails test -e '/var/a backup'; echo KEEP=3 >> /etc/gpufs/backup/mnt-x.conf
+printf '%s\n' [Timer] OnActiveSec=1 AccuracySec=1 RandomizedDelaySec=0 > /etc/systemd/system/gpufs-backup@mnt-x.timer.d/soon.conf
+systemctl daemon-reload; systemctl enable --now gpufs-backup@mnt-x.timer
+timeout 120 sh -c 'until gpufs stats /mnt/x | grep ^backup; do sleep 0.5; done'
+gpufs snapshot list '/var/a backup' | grep ^copy-
+
 # At shutdown, a service that is ordered after the unit still has the mount, although it has nothing open there.
 systemd-run -r -p Requires=gpufs@mnt-x.service -p After=gpufs@mnt-x.service \
 	-p 'ExecStop=/bin/sh -c "sleep 2; mountpoint /mnt/x && touch /passed"' true
