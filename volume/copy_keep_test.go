@@ -23,6 +23,7 @@ import (
 	"github.com/gpufs/gpufs/internal/quota"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
+	"github.com/gpufs/gpufs/internal/txn"
 )
 
 // keptReport is all that a copy reports.
@@ -532,4 +533,19 @@ func TestQuotasAreRightInABackupAndAfterRestoringAKeptCopy(t *testing.T) {
 	// The limits are those that the source had last, so the directory that it had deleted may have none.
 	isOfDeleted := func(s quota.Status) bool { return s.Kind == quota.Directory && s.ID == uint64(goes) }
 	require.Equal(t, slices.DeleteFunc(full, isOfDeleted), slices.DeleteFunc(quotasOf(target), isOfDeleted))
+}
+
+func TestAMalformedListOfKeptCopiesErasesNothing(t *testing.T) {
+	source, target := newFamily(t), newTarget(t, memdisk.New(64<<20))
+	target.backUp(source.rig, 2)
+	target.open()
+	require.NoError(t, target.commit(func(e *txn.Edit) error {
+		e.SetSetting(index.LocalSetting("kept-copies"), "yesterday")
+		return nil
+	}))
+	require.Contains(t, strings.Join(target.check().IndexProblems, ""), "yesterday")
+	target.close()
+	_, err := target.copyWith(source.rig, private.CopyConfig{}, false)
+	require.ErrorContains(t, err, "cannot tell which copies")
+	target.inspect(func() { require.Len(t, target.snapshotList(), 1) })
 }

@@ -52,7 +52,7 @@ type planner struct {
 func (p *planner) plan(keep *int) (txn.Adoption, error) {
 	before, err := readRetention(p.target)
 	if err != nil {
-		return txn.Adoption{}, err
+		return txn.Adoption{}, fmt.Errorf("cannot tell which copies the target keeps: %w; copy to a new folder or prefix", err)
 	}
 	after := retention{keep: before.keep, source: hex.EncodeToString(p.source.Store.Superblock.ID[:])}
 	if keep != nil {

@@ -48,7 +48,7 @@ func readRetention(r index.Reader) (retention, error) {
 
 func parseRetention(texts map[index.Setting]string) (retention, error) {
 	malformed := func(name, text string) (retention, error) {
-		return retention{}, fmt.Errorf("%w in the target: its setting %s has the text %q; copy to a new folder or prefix", index.ErrDamaged, name, text)
+		return retention{}, fmt.Errorf("%w: the setting %s has the text %q", index.ErrDamaged, name, text)
 	}
 	r := retention{keep: keepUnset, source: texts[sourceSetting]}
 	if text := texts[keepSetting]; text != "" {
@@ -92,4 +92,10 @@ func (r retention) changesSince(earlier retention) map[index.Setting]string {
 		}
 	}
 	return changes
+}
+
+// CheckSettings returns an error if a store's settings about its kept copies are malformed.
+func CheckSettings(r index.Reader) error {
+	_, err := readRetention(r)
+	return err
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/jobs/backup"
 	"github.com/gpufs/gpufs/internal/txn"
 )
 
@@ -13,6 +14,9 @@ func (a *audit) retention() error {
 	hasSettings, err := a.reader.CheckSettings()
 	if err != nil {
 		return err
+	}
+	if err := backup.CheckSettings(a.reader); err != nil {
+		a.problem(err.Error())
 	}
 	hasKinds := slices.ContainsFunc(a.trees.snapshots, func(s *txn.Snapshot) bool { return s.Kind != index.Manual })
 	set, err := a.reader.Features()
