@@ -3,6 +3,7 @@ package volume
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"path"
 	"strings"
@@ -185,6 +186,23 @@ func TestDiffSeesWhatProgramsCanSee(t *testing.T) {
 		r.set(".", AttrChange{Mode: new(uint32(syscall.S_IFDIR | 0o700))})
 		r.requireDiff("a", "", "changed . mode", "changed hole contents", "changed owned owner", "changed sly contents", "changed touched time")
 	})
+}
+
+func TestDiffSeesAChangeThatKeepsTheChecksum(t *testing.T) {
+	endingInItsChecksum := func(seed uint64) []byte {
+		record := sample.Text.Make(seed, testBlock-4)
+		return binary.LittleEndian.AppendUint32(record, codec.Checksum(record))
+	}
+	old, current, then := endingInItsChecksum(1), endingInItsChecksum(2), time.Unix(1e9, 0)
+	require.Equal(t, codec.Checksum(old), codec.Checksum(current))
+
+	r := openDiffRig(t, features.All())
+	r.put("image", bytes.Repeat(old, 20))
+	r.set("image", AttrChange{Mtime: &then})
+	r.snap("a")
+	r.edit("image", 0, append(bytes.Repeat(old, 19), current...))
+	r.set("image", AttrChange{Mtime: &then})
+	r.requireDiff("a", "", "changed image contents")
 }
 
 func TestDiffIgnoresQuotas(t *testing.T) {

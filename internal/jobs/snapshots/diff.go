@@ -6,12 +6,13 @@ import (
 	"fmt"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/jobs"
 )
 
 // A comparison of two trees takes three steps, and none of them visits a part of the trees that has not changed:
 //
 //  1. The change lists give the older tree's records that have been replaced. Those show which inodes differ, and which names
-//     are gone. Each directory that has changed is then asked for its new names (diff_records.go).
+//     are gone. Each directory that has changed is then asked for its new names (diff_records.go, diff_blocks.go).
 //  2. The changed inodes, and the directories above them, get their names (diff_names.go).
 //  3. A walk from the root follows those names, and reports the changes in order (diff_report.go).
 //
@@ -101,7 +102,7 @@ func (j *Job) Diff(ctx context.Context, older, newer string, each func(Change) e
 	if newer != "" {
 		newCommit, newReader = to.Commit, view.At(to.Commit, nil)
 	}
-	c := newComparison(ctx, view.At(from.Commit, nil), newReader, view.BlockTable())
+	c := newComparison(ctx, view.At(from.Commit, nil), newReader, view.BlockTable(), &jobs.Pass{Txn: j.txn})
 	if err := c.compareRecords(view.Reader, from.Commit, newCommit); err != nil {
 		return err
 	}
@@ -116,6 +117,7 @@ type comparison struct {
 	ctx      context.Context
 	old, new tree
 	blocks   *index.BlockTable
+	decoder  *jobs.Pass
 
 	// changed has the inodes that are in both trees, and differ.
 	changed map[index.Ino]Aspects
@@ -147,9 +149,9 @@ type target struct {
 
 func targetOf(e index.Entry) target { return target{e.Ino, e.Type} }
 
-func newComparison(ctx context.Context, older, newer index.Reader, blocks *index.BlockTable) *comparison {
+func newComparison(ctx context.Context, older, newer index.Reader, blocks *index.BlockTable, decoder *jobs.Pass) *comparison {
 	return &comparison{
-		ctx: ctx, old: newTree(ctx, older), new: newTree(ctx, newer), blocks: blocks,
+		ctx: ctx, old: newTree(ctx, older), new: newTree(ctx, newer), blocks: blocks, decoder: decoder,
 		changed: map[index.Ino]Aspects{}, directories: map[index.Ino]visits{},
 		departures: map[index.Ino][]place{}, renamed: map[place]bool{},
 	}

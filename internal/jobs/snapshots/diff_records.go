@@ -3,12 +3,10 @@ package snapshots
 import (
 	"bytes"
 	"errors"
-	"hash/crc32"
 	"math"
 	"slices"
 	"syscall"
 
-	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
@@ -20,6 +18,8 @@ type recordComparison struct {
 	lostNames map[index.Ino]int64
 	// resized has the files whose blocks add up to another size, though their length is the same.
 	resized []index.Ino
+	// buffer is for decoded blocks.
+	buffer []byte
 }
 
 func (c *comparison) compareRecords(history index.Reader, from, to uint64) error {
@@ -185,37 +185,4 @@ func (r *recordComparison) findNewPages(ino index.Ino) error {
 		}
 		return stopIf(r.changed[ino]&Contents != 0)
 	})
-}
-
-// comparePages goes by the checksums of the blocks, since dedup gives the same bytes another id.
-func (r *recordComparison) comparePages(ino index.Ino, old, current *index.MapPage) error {
-	for slot := range old {
-		if old[slot] == current[slot] {
-			continue
-		}
-		a, errA := r.blockOrHole(old[slot])
-		b, errB := r.blockOrHole(current[slot])
-		if err := errors.Join(errA, errB); err != nil {
-			return err
-		}
-		if size := max(a.PlainSize, b.PlainSize); paddedSum(a, size) != paddedSum(b, size) {
-			r.note(ino, true, Contents)
-			break
-		}
-	}
-	return r.ctx.Err()
-}
-
-func (r *recordComparison) blockOrHole(id index.BlockID) (index.Block, error) {
-	if id == 0 {
-		return index.Block{}, nil
-	}
-	return r.blocks.Get(id)
-}
-
-var zeros [codec.MaxBlockSize]byte
-
-// paddedSum returns the checksum of the first bytes that a block reads as. Past its own end, those are zeros.
-func paddedSum(b index.Block, size uint32) uint32 {
-	return crc32.Update(b.PlainSum, crc32.MakeTable(crc32.Castagnoli), zeros[:size-b.PlainSize])
 }
