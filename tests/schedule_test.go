@@ -151,6 +151,7 @@ func TestSnapshotsAreDeletedTogether(t *testing.T) {
 	for line, says := range map[string]string{
 		"delete a nothing": `"nothing"`, "prune": "--keep-last N", "prune --keep-last -1": `"-1"`, "prune --older-than 30": `"30"`,
 		"prune --keep-last 1 --kind manul": "manual", "schedule dayly=1": "daily", "schedule min_free=1G": "hourly=N",
+		"prune --older-than 6M": "minutes or months",
 	} {
 		words := strings.Fields(line)
 		result := gpufs(t, append([]string{"snapshot", words[0], m.point}, words[1:]...)...)

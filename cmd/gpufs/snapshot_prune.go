@@ -37,7 +37,7 @@ func snapshotPruneCommand() *cobra.Command {
 				args.KeepLast = new(int(count))
 			}
 			if hasAge {
-				args.OlderThan, err = human.ParseDuration(olderThan)
+				args.OlderThan, err = human.ParseAge(olderThan)
 				if err != nil {
 					return usage.Errorf("--older-than: %v", err)
 				}

@@ -51,3 +51,15 @@ func ParseDuration(text string) (time.Duration, error) {
 	}
 	return 0, fmt.Errorf("%q is not a time; use one such as 30s, 15m, 2h, 7d or 4w", text)
 }
+
+var bareM, hoursAndMinutes = regexp.MustCompile(`(?i)[\d.\s]m($|[^a-z])`), regexp.MustCompile(`(?i)[\d.\s]h[a-z]*\s*[\d.]+\s*m($|[^a-z])`)
+
+// ParseAge is ParseDuration for an age beyond which data is deleted. It refuses the unit m unless that follows hours, because
+// several backup programs take 6m for six months.
+func ParseAge(text string) (time.Duration, error) {
+	age, err := ParseDuration(text)
+	if err == nil && bareM.MatchString(hoursAndMinutes.ReplaceAllString(text, "")) {
+		return 0, fmt.Errorf("%q could mean minutes or months; write min or mo", text)
+	}
+	return age, err
+}

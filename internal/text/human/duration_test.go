@@ -23,6 +23,17 @@ func TestDurationsAreTakenAsPeopleTypeThem(t *testing.T) {
 	}
 }
 
+func TestAnAgeIsNeverMistakenForMinutes(t *testing.T) {
+	for _, text := range []string{"6m", "6M", "6 m ", "1y6m", "1m2d", "1 month 1m"} {
+		_, err := ParseAge(text)
+		require.ErrorContains(t, err, "minutes or months", text)
+	}
+	for _, text := range []string{"6min", "6mo", "6 months", "1h30m", "1 hour 30 m", "5ms"} {
+		_, err := ParseAge(text)
+		require.NoError(t, err, text)
+	}
+}
+
 func FuzzParseDuration(f *testing.F) {
 	f.Add("1.5 days 3µs")
 	f.Fuzz(func(t *testing.T, text string) {
