@@ -12,6 +12,8 @@ func (v privateVolume) Schedule() retention.Status { return v.retention.Status()
 
 func (v privateVolume) ScheduleIsDue(now time.Time) bool { return v.retention.IsDue(now) }
 
+func (v privateVolume) ScheduleMayTake(now time.Time) bool { return v.retention.MayTake(now) }
+
 func (v privateVolume) SnapshotNames() []string { return retention.Names(v.txn.State().Snapshots) }
 
 func (v privateVolume) ChangeSchedule(change string) error {

@@ -35,9 +35,11 @@ func autoName(hour int) string { return "auto-" + atHour(hour).Format("20060102T
 // tick does what the daemon does now and then.
 func (r *rig) tick(now time.Time) (outcome private.ScheduleOutcome) {
 	if r.private().ScheduleIsDue(now) {
+		mayTake := r.private().ScheduleMayTake(now)
 		var err error
 		outcome, err = r.private().RunSchedule(now)
 		require.NoError(r.t, err)
+		require.True(r.t, mayTake || outcome.Created == "", "the snapshot would lack mapped writes")
 	}
 	return outcome
 }
@@ -166,6 +168,7 @@ func TestLowSpaceDropsNoMoreSnapshotsThanHelp(t *testing.T) {
 
 	// A writer takes the space between two hours.
 	r.put("b", sample.Random.Make(102, 10*size))
+	require.False(t, r.private().ScheduleMayTake(atHour(5).Add(3*time.Minute)), "a run for low space leaves the kernel's cache alone")
 	require.Len(t, r.tick(atHour(5).Add(3*time.Minute)).Names, 3)
 	require.Equal(t, []string{"mine", autoName(5)}, r.private().SnapshotNames())
 	r.requireClean()

@@ -62,8 +62,12 @@ func (d *daemon) runScheduleIfDue() time.Duration {
 
 func (d *daemon) runSchedule(ctx context.Context) (private.ScheduleOutcome, error) {
 	defer d.watchSnapshots(ctx)()
-	d.server.WriteDirtyPages()
-	return private.VolumeOf(d.volume.WithContext(ctx)).RunSchedule(time.Now())
+	v, now := private.VolumeOf(d.volume.WithContext(ctx)), time.Now()
+	// This drops cached pages, which a run for low space must not do every minute.
+	if v.ScheduleMayTake(now) {
+		d.server.WriteDirtyPages()
+	}
+	return v.RunSchedule(now)
 }
 
 func (d *daemon) setSchedule(c volumeCall, args api.ScheduleArgs) (api.ScheduleOutcome, error) {

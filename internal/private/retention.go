@@ -29,6 +29,8 @@ type Retention interface {
 	PreviewSchedule(change string, now time.Time) (ScheduleOutcome, error)
 	// ScheduleIsDue reports whether RunSchedule has anything to look at. It is cheap.
 	ScheduleIsDue(now time.Time) bool
+	// ScheduleMayTake reports whether RunSchedule may take a snapshot, rather than only delete some. It is cheap.
+	ScheduleMayTake(now time.Time) bool
 	// RunSchedule takes the snapshot that is due, and deletes the scheduled ones that have expired or must go for lack of space.
 	RunSchedule(now time.Time) (ScheduleOutcome, error)
 	// PruneSnapshots deletes the snapshots that a rule selects. With dryRun it only says what they would free.

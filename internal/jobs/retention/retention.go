@@ -174,6 +174,23 @@ func (j *Job) IsDue(now time.Time) bool {
 	return err == nil && missing > 0 && !now.Before(spaceRetryAt)
 }
 
+// MayTake reports whether Run may take a snapshot, rather than only delete some. It is as cheap as IsDue.
+func (j *Job) MayTake(now time.Time) bool {
+	s, err := j.stored()
+	if err != nil || !j.mayRun(s) || !j.isUnchecked(s, now) {
+		return false
+	}
+	newest := newestScheduled(j.txn.State().Snapshots)
+	return newest == nil || s.IsDue(newest.Time, now)
+}
+
+// isUnchecked reports whether no run has yet found the present period's snapshot taken or needless.
+func (j *Job) isUnchecked(s schedule.Schedule, now time.Time) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return s.IsDue(j.checked, now)
+}
+
 // Run takes the snapshot that is due, deletes those that have expired, and then those that must go for lack of space. Periods
 // are those of now's time zone. A step that fails does not stop the later ones, since deleting may be the cure.
 func (j *Job) Run(ctx context.Context, now time.Time) (o Outcome, err error) {
@@ -218,10 +235,7 @@ func (j *Job) noteRun(now time.Time, o Outcome, err error) {
 
 // Take is the first step of Run. It returns the name of the new snapshot, or "" if none is needed.
 func (j *Job) Take(ctx context.Context, s schedule.Schedule, now time.Time) (name string, err error) {
-	j.mu.Lock()
-	checked := j.checked
-	j.mu.Unlock()
-	if !s.IsDue(checked, now) {
+	if !j.isUnchecked(s, now) {
 		return "", nil
 	}
 	needed, err := j.needsSnapshot(ctx, s, now)
