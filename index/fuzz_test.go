@@ -22,6 +22,10 @@ func sampleBatch() *Batch {
 	b.SetLinkCount(Link{1, 2}, 3)
 	b.SetReview(1, 1)
 	b.SetOrphan(1, true)
+	b.SetInode(3, &Inode{Mode: 0o40755, Atime: now, Mtime: now, Ctime: now, Birth: now, Quota: 1})
+	b.SetQuotaUsage(QuotaKey{Kind: 0, ID: 1000}, QuotaAmount{Bytes: 5, Files: 1})
+	b.SetQuotaLimit(QuotaKey{Kind: 2, ID: 1}, QuotaAmount{Bytes: 50, Files: 10})
+	b.SetQuotaWork(QuotaWork{Uncounted: 2, Labelling: 1, LabelledAt: 1})
 	b.SetSegment(1, Segment{10, 1, 2})
 	b.SetTotals(Totals{1, 2, 3, 4, 5, 6, 7, 8, true, false, 9, 10, 11})
 	b.SetSnapshot(Snapshot{1, "name", now, 2, 3, 4, 5, Scheduled})
@@ -91,6 +95,12 @@ func FuzzParts(f *testing.F) {
 		_, touchedErr := TouchedBy([][]byte{part})
 		_, settingsErr := x.CheckSettings()
 		errs = append(errs, settingsErr, touchedErr, x.checkReadable(), x.CheckFormat(func() error { return nil }))
+		_, workErr := x.QuotaWork()
+		validKey := func(k QuotaKey, _ QuotaAmount) error {
+			require.LessOrEqual(t, k.Kind, uint8(2))
+			return nil
+		}
+		errs = append(errs, workErr, x.QuotaUsages(validKey), x.QuotaLimits(validKey))
 		blocksOf := func(r Record) error {
 			_, err := r.Blocks()
 			return err

@@ -39,7 +39,9 @@ func describe(root *plainFile, snapshots []plainSnapshot) string {
 	return text
 }
 
-func (w *workload) state() string { return describe(w.root, w.kept) }
+func (w *workload) state() string {
+	return describe(w.root, w.kept) + describeQuotas(w.root, func(dir Ino) int64 { return w.quotas[dir] })
+}
 
 func stateOf(v *Volume) (string, error) {
 	root, err := readTree(v, Root)
@@ -54,7 +56,8 @@ func stateOf(v *Volume) (string, error) {
 	for _, s := range v.txn.State().Snapshots {
 		kept = append(kept, plainSnapshot{s.Name, directory.children[s.Name]})
 	}
-	return describe(root, kept), nil
+	quotas, err := storedQuotas(v, root)
+	return describe(root, kept) + quotas, err
 }
 
 func (w *workload) keep(name string) {

@@ -112,15 +112,17 @@ type workload struct {
 	crowded *atomic.Bool
 	// checkpoints counts those that train has written.
 	checkpoints int
+	// quotas has the limit in bytes of each directory, or zero.
+	quotas map[Ino]int64
 	// days is the clock of followSchedule.
 	days int
 }
 
 func newWorkload(r *rig, pick func(int) int) *workload {
 	// Even the model's small files are then deleted, and recounted, as large ones are.
-	r.options.reclaimStep = 2
+	r.options.reclaimStep, r.options.quotaStep = 2, 2
 	return &workload{
-		rig: r, pick: pick, held: map[*plainFile]*File{}, synced: func() {},
+		rig: r, pick: pick, held: map[*plainFile]*File{}, synced: func() {}, quotas: map[Ino]int64{},
 		root: &plainFile{ino: Root, mode: syscall.S_IFDIR | 0o755, children: map[string]*plainFile{}},
 	}
 }
@@ -133,7 +135,7 @@ func (w *workload) steps() map[string]func() {
 		"truncate": w.truncate, "erase": w.erase,
 		"read": w.read, "seek": w.seek, "attributes": w.attributes, "hold": w.hold, "flags": w.changeFlags,
 		"snapshot": w.snapshot, "copy": w.copyRange, "copy more": w.copyRange, "policy": w.choosePolicy, "rewrite": w.rewrite,
-		"derive": w.derive, "train": w.train, "train more": w.train,
+		"derive": w.derive, "train": w.train, "train more": w.train, "quota": w.changeQuota,
 		"schedule": w.followSchedule,
 		"sync":     func() { w.durably(w.Sync()) },
 		"maintenance": func() {
@@ -289,7 +291,7 @@ func (w *workload) link() {
 	if p := w.choose(false); p != nil {
 		dir, name := w.place()
 		_, err := w.Link(p.ino, dir.ino, name)
-		if w.expect(err, firstRefusal(refusal(dir.children[name] != nil, errExists), ifFlagged(p), ifImmutable(dir))) {
+		if w.expect(err, firstRefusal(refusal(dir.children[name] != nil, errExists), ifFlagged(p), ifImmutable(dir), w.refusalOfLink(p, dir, err))) {
 			dir.children[name] = p
 			w.Forget(p.ino, 1)
 		}
@@ -343,6 +345,9 @@ func (w *workload) rename() {
 		want = errInvalid
 	case to != nil && !options.Exchange:
 		want = removal(toDir, to, from.children != nil)
+	}
+	if want == nil && from != to {
+		want = refusal(w.quotaOver(fromDir) != w.quotaOver(toDir), errCrossDevice)
 	}
 	if w.expect(w.Rename(fromDir.ino, fromName, toDir.ino, toName, options), want) && from != to {
 		delete(fromDir.children, fromName)

@@ -148,6 +148,9 @@ func recovers(r *rig, allowed []string) error {
 				return err
 			}
 		}
+		if err := checkLedger(r.Volume); err != nil {
+			return err
+		}
 		r.kill()
 	}
 	return nil

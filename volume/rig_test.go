@@ -140,6 +140,7 @@ func (r *rig) check() Report {
 func (r *rig) requireClean() {
 	report := r.check()
 	require.True(r.t, report.Clean(), "%+v", report)
+	require.NoError(r.t, checkLedger(r.Volume))
 }
 
 // withFile opens a file in the root, and makes it if it is missing.
@@ -206,6 +207,9 @@ func (r *rig) commit(edit func(*txn.Edit) error) error { return r.txn.Commit(bac
 func (r *rig) resume() error {
 	reclaimErr := r.files.ReclaimDeleted(background)
 	resumeErr := r.resumeJobs(background)
+	if err := r.files.FinishQuotaWork(background); !errors.Is(err, errno.NoSpace) {
+		resumeErr = errors.Join(resumeErr, err)
+	}
 	if err := r.stranded.Run(background); !errors.Is(err, errno.NoSpace) {
 		return errors.Join(reclaimErr, resumeErr, err)
 	}
