@@ -27,6 +27,7 @@
 //   - A block's reference count is the number of slots that name it in all pages of block maps, live or kept for
 //     snapshots, plus the number of deltas that have it as a base (refcount.go).
 //   - A delta is deeper than each of its bases, and no deeper than index.MaxDepth (deltas.go).
+//   - The stored usage of each quota is the sum over the records of its inodes (quotas.go).
 //   - A change is accepted only after the disk space for storing it has been claimed (claims.go).
 //   - A commit that has begun is never cancelled. If it fails, the volume becomes read-only and nothing is retried.
 //   - The work in one commit is bounded. An epoch that grows too large is committed early, and jobs commit in steps.

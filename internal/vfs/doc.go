@@ -13,6 +13,8 @@
 //
 // Changes to names and extended attributes need no layer. They go straight into the epoch's batch of index records.
 //
+// Every change is charged to the quotas of the files that it alters (charge.go, labels.go).
+//
 // A change also notes the files that delta=auto and dedup=auto must look at (pending.go).
 //
 // If the volume's memory is kept, each change ends by publishing a record in the redo log (trace.go). After a crash of the daemon,
@@ -31,6 +33,8 @@
 //
 // In the order in which they are taken:
 //
+//	quotas.changing     one labelling, or one directory that gains or loses its quota
+//	quotas.limiting     one change of limits
 //	FS.moving           one move of a directory to another parent
 //	FS.reclaim.running  one deleter of large files
 //	txn's gate          taken by txn.Update
@@ -38,5 +42,6 @@
 //	nodeTable.loading   shared to pin a node, on a follower only
 //	node.mu             one inode and its layers; only a change to names and a follower's commit hold several at once
 //
-// The first two are held across commits, so a context can end the wait for them. All other mutexes are leaves.
+// The first four are held across commits, so a context can end the wait for them. The locks of the quotas' ledger come
+// last, and all other mutexes are leaves.
 package vfs
