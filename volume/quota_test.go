@@ -273,6 +273,24 @@ func TestLabellingIsFinishedInTheBackground(t *testing.T) {
 	require.Equal(t, quota.Amount{Bytes: 10, Files: 1}, r.usageOf(team))
 }
 
+func TestALabellingDoesNotChangeABackup(t *testing.T) {
+	r, target := openQuotaRig(t), newTarget(t, memdisk.New(64<<20))
+	team := r.addTo(Root, "team", -1)
+	r.addTo(team, "file", 10)
+	require.Error(t, r.files.SetQuota(impatientContext{background, new(0)}, directoryQuota(team), quota.Change{Files: new(int64(1))}))
+	for range 2 {
+		_, err := target.copyFrom(r, false)
+		require.NoError(t, err)
+		target.open()
+		require.NoError(t, target.resume())
+		target.close()
+	}
+	target.open()
+	target.put("own", ones(1))
+	require.NoError(t, target.resume())
+	require.Equal(t, quota.Amount{Bytes: 10, Files: 1}, target.usageOf(team))
+}
+
 func TestLimitsCanBeSetOnAFullDisk(t *testing.T) {
 	r := openQuotaRig(t)
 	team := r.addTo(Root, "team", -1)

@@ -42,10 +42,11 @@ func (fs *FS) openQuotas() (err error) {
 	return err
 }
 
-// HasQuotaWork reports whether FinishQuotaWork has anything to do.
+// HasQuotaWork reports whether FinishQuotaWork has anything to do. A labelling that came with a copy waits until the store has
+// changes of its own, since it would be such a change, and later backups would then be refused.
 func (fs *FS) HasQuotaWork() bool {
-	work := fs.txn.State().QuotaWork
-	return work.Uncounted != 0 || work.Labelling != 0
+	state := fs.txn.State()
+	return state.QuotaWork.Uncounted != 0 || state.QuotaWork.Labelling != 0 && state.CopyOf == 0
 }
 
 // CountInodes counts the inodes that the store had before it got the feature quotas.
@@ -59,7 +60,7 @@ func (fs *FS) FinishQuotaWork(ctx context.Context) error {
 		return err
 	}
 	defer fs.quotas.changing.Unlock()
-	if err := fs.CountInodes(ctx); err != nil {
+	if err := fs.CountInodes(ctx); err != nil || !fs.HasQuotaWork() {
 		return err
 	}
 	return fs.finishLabelling(ctx)
