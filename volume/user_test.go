@@ -140,7 +140,8 @@ func TestUsersJobsNeverChangeWhatOthersHold(t *testing.T) {
 			r.put(name, sample.Text.Make(uint64(i), 3*testBlock))
 		}
 		for step := range 40 {
-			switch from, to := pick(), pick(); random.IntN(8) {
+			from, to := pick(), pick()
+			switch random.IntN(8) {
 			case 0:
 				if from != to {
 					require.NoError(t, r.copyFile(from, to))

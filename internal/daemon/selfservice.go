@@ -7,8 +7,6 @@ import (
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
-	"github.com/gpufs/gpufs/internal/jobs"
-	"github.com/gpufs/gpufs/internal/jobs/delta"
 	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 	"github.com/gpufs/gpufs/volume"
@@ -51,7 +49,7 @@ func (u *userJobs) end(uid uint32) {
 }
 
 // userJob is DedupFor, RecompressFor or a form of DeltaFor.
-type userJob func(private.User, []private.Ino, jobs.Progress) (jobs.UserOutcome, error)
+type userJob func(private.User, []private.Ino, private.Progress) (private.UserOutcome, error)
 
 func (d *daemon) runForUser(c volumeCall, args api.TreeArgs, job userJob) (api.Outcome, error) {
 	if len(args.Inodes) == 0 || len(args.Proofs) != len(args.Inodes) {
@@ -84,10 +82,10 @@ func (d *daemon) deltaForUser(c volumeCall, args api.DeltaArgs) (api.Outcome, er
 		}
 	}
 	return d.runForUser(c, api.TreeArgs{Inodes: args.Inodes, Proofs: args.Proofs},
-		func(user private.User, tops []private.Ino, progress jobs.Progress) (jobs.UserOutcome, error) {
+		func(user private.User, tops []private.Ino, progress private.Progress) (private.UserOutcome, error) {
 			outcome, err := private.VolumeOf(c.volume).DeltaFor(user, tops, private.Ino(args.Base), progress)
-			if errors.Is(err, delta.ErrUnreadableBase) {
-				err = withCode(api.CodeFailed, delta.ErrUnreadableBase)
+			if errors.Is(err, private.ErrUnreadableBase) {
+				err = withCode(api.CodeFailed, private.ErrUnreadableBase)
 			}
 			return outcome, err
 		})

@@ -1,6 +1,7 @@
 package jobs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -84,10 +85,8 @@ func (p *Pass) Run(ctx context.Context, work func() error) (Outcome, error) {
 		err = work()
 	}
 	err = errors.Join(m.Explain(err), m.Sync(context.WithoutCancel(ctx)))
-	if measureErr := p.measure(ctx, &p.StoredAfter); err == nil {
-		err = measureErr
-	}
-	return p.Outcome, err
+	measureErr := p.measure(ctx, &p.StoredAfter)
+	return p.Outcome, cmp.Or(err, measureErr)
 }
 
 // measure finds the stored size of the volume, or of the files of a user's pass.

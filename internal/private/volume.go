@@ -29,9 +29,6 @@ type Ino = vfs.Ino
 // Change is one difference between two trees.
 type Change = snapshots.Change
 
-// User is somebody without privileges, on whose behalf a job runs.
-type User = vfs.User
-
 // BlockDetail describes a stored block of a file.
 type BlockDetail = vfs.BlockDetail
 
