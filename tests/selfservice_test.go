@@ -171,3 +171,15 @@ func TestUsersShrinkWhatTheyOwn(t *testing.T) {
 	m.requireDenied(binary+" recompress secret", "permission denied")
 	m.requireDenied(binary+" dedup .snapshots/s", "is in a snapshot")
 }
+
+func TestUsersSeeNoQuotaOfADirectoryThatTheyMayNotList(t *testing.T) {
+	needRoot(t)
+	m := mounted(t)
+	m.shell(`mkdir -m 711 homes; mkdir -m 700 closed homes/own homes/private; mkdir closed/inside homes/team
+		chown 65534 homes/own closed/inside; chown 1234:65534 homes/private homes/team
+		for d in homes/* closed/inside; do ` + binary + ` quota set $d --size 1G; done`)
+	listed := m.shellAsNobody(binary + " quota list .").ok(t)
+	for name, shown := range map[string]bool{"homes/own": true, "homes/team": true, "private": false, "closed": false} {
+		require.Equal(t, shown, strings.Contains(listed, name), "%s in %s", name, listed)
+	}
+}

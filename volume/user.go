@@ -23,6 +23,10 @@ func (v privateVolume) DeltaFor(user private.User, tops []private.Ino, base priv
 	return v.runPass(jobs.Delta, user, tops, func(ctx context.Context, p *jobs.Pass) error { return v.delta.RunPass(ctx, p, base, progress) })
 }
 
+func (v privateVolume) MayList(user private.User, dir private.Ino) bool {
+	return v.files.MayList(&user, dir)
+}
+
 // ordinaryUser is the claimant of a user's job.
 type ordinaryUser struct{}
 

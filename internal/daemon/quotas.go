@@ -108,7 +108,9 @@ func (c volumeCall) isCallers(key quota.Key) bool {
 		return c.Caller.InGroup(uint32(key.ID))
 	}
 	a, err := c.volume.Attr(volume.Ino(key.ID))
-	return err == nil && (a.UID == c.Caller.UID || c.Caller.InGroup(a.GID))
+	// A directory's row has its path and its size, and many private homes can have the same group.
+	return err == nil && (a.UID == c.Caller.UID || c.Caller.InGroup(a.GID)) &&
+		private.VolumeOf(c.volume).MayList(private.User{UID: c.Caller.UID, Groups: c.Caller.Groups}, private.Ino(key.ID))
 }
 
 // quotasForMetrics returns nothing if the daemon is not serving, or if its store has no quotas.

@@ -97,6 +97,8 @@ type Volume interface {
 	DedupFor(user User, tops []Ino, progress jobs.Progress) (jobs.UserOutcome, error)
 	RecompressFor(user User, tops []Ino, progress jobs.Progress) (jobs.UserOutcome, error)
 	DeltaFor(user User, tops []Ino, base Ino, progress jobs.Progress) (jobs.UserOutcome, error)
+	// MayList reports whether the permissions let a user reach a directory and list it.
+	MayList(user User, dir Ino) bool
 	// SnapshotTimes lists the name and the time of each snapshot, the oldest first. It reads nothing.
 	SnapshotTimes() iter.Seq2[string, time.Time]
 	// LocateBases serves the locate of a direct transfer: it returns the names in a directory that lead to the bases of some of
