@@ -151,8 +151,8 @@ func (p *planner) addCopies(isFirst bool) error {
 		}
 	}
 	// A copy of a copy has its births from the first store of the line.
-	state := p.source.State()
-	commit := max(cmp.Or(state.CopyOf, p.source.Generation()), state.Snapshots.Newest().Commit)
+	state, generation := p.source.State(), p.source.Generation()
+	commit := max(cmp.Or(state.CopyOf, generation), state.Snapshots.Newest().Commit)
 	return p.addCopy(index.FromSource, p.source.Index.Reader, state, commit, p.now)
 }
 

@@ -1,7 +1,6 @@
 package backup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -79,10 +78,13 @@ func Preview(ctx context.Context, source *txn.Manager, to *store.Store, targetOp
 func (c *copier) countBlocksToCopy(ctx context.Context, target targetView) error {
 	return c.source.Index.Blocks(0, index.LastPossibleBlock, func(id index.BlockID, b index.Block) error {
 		item, _, err := target.itemFor(id, b)
+		if err != nil {
+			return err
+		}
 		if !item.present {
 			c.Blocks, c.StoredBytes = c.Blocks+1, c.StoredBytes+int64(b.StoredSize)
 		}
-		return cmp.Or(err, ctx.Err())
+		return ctx.Err()
 	})
 }
 
