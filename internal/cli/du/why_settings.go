@@ -71,10 +71,12 @@ func helps(saving, bytes int64) bool {
 
 func (v *settingsReview) try(r *region) (err error) {
 	var t regionTrial
-	if t.current, err = newTrial(&r.current); err != nil {
+	t.current, err = newTrial(&r.current)
+	if err != nil {
 		return err
 	}
-	if t.outdated, err = newTrial(&r.outdated); err != nil {
+	t.outdated, err = newTrial(&r.outdated)
+	if err != nil {
 		return err
 	}
 	updated, err := t.outdated.with(r.setting)

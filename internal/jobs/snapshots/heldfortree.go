@@ -123,8 +123,8 @@ func (t *pastTree) hasFileOf(page index.Version, commit uint64) (inside bool, er
 	}
 	var climbed []pastInode
 	for ino != txn.Root && ino != 0 && ino != topThen && ino != t.top {
-		known := false
-		if inside, known = t.inside[pastInode{commit, ino}]; known {
+		if answer, known := t.inside[pastInode{commit, ino}]; known {
+			inside = answer
 			break
 		}
 		// This entry also ends a circle, which only a damaged index can have.
