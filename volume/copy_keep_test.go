@@ -154,7 +154,22 @@ func (k *keeper) copyAndCheck(from *rig, source map[string]string, keep *int, ve
 	}
 	want := k.expect(source, keep, report)
 	require.Equal(k.t, want, k.trees())
+	k.inspect(k.requireTrueDiffs)
 	return want
+}
+
+// requireTrueDiffs compares each snapshot with the next one, and the oldest with the live tree.
+func (r *rig) requireTrueDiffs() {
+	require.NoError(r.t, checkOldestDiff(r.Volume))
+	all, err := readTree(r.Volume, SnapshotsDirectory)
+	require.NoError(r.t, err)
+	list := r.snapshotList()
+	for i := 1; i < len(list); i++ {
+		older, newer := list[i-1].Name, list[i].Name
+		changes, err := changesOf(r.Volume, older, newer)
+		require.NoError(r.t, err)
+		require.NoError(r.t, checkChanges(all.children[older], all.children[newer], changes), "from %s to %s", older, newer)
+	}
 }
 
 // A backup, and a backup of that, each keep a changing number of copies. The first is cut off, crowded out and mounted in between.
@@ -438,6 +453,25 @@ func TestMovedBackupKeepsItsCopies(t *testing.T) {
 	require.ErrorContains(t, err, "add --keep N")
 	require.Equal(t, copies, moved.backUp(source.rig, 5).Keeping.Copies)
 	moved.requireKept(copies[0], "old", want)
+}
+
+func TestARunWithoutALimitErasesNoCopiesOfAMovedBackup(t *testing.T) {
+	for _, limit := range []int{0, 1} {
+		source, old, moved := newFamily(t), anotherTarget(t, 1), anotherTarget(t, 2)
+		want := source.data["old"]
+		good := old.backUp(source.rig, 5).Keeping.Copies[0]
+		source.remove("old")
+		old.backUp(source.rig)
+		moved.backUp(old, limit)
+		for range 20 {
+			require.NoError(t, source.commit(nil))
+		}
+
+		_, err := moved.copyWith(source.rig, private.CopyConfig{}, false)
+		require.ErrorContains(t, err, "add --keep N")
+		require.Contains(t, moved.backUp(source.rig, 5).Keeping.Copies, good)
+		moved.requireKept(good, "old", want)
+	}
 }
 
 func TestBackupsGoOnFromARestoredStore(t *testing.T) {

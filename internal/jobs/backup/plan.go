@@ -64,9 +64,10 @@ func (p *planner) plan(keep *int) (txn.Adoption, error) {
 	}
 	p.findCopies(before, after.source != before.source)
 	switch {
-	case after.keep == keepUnset && len(p.copies) > 0:
-		return txn.Adoption{}, fmt.Errorf("the target has %d kept copies from another backup, which this source lacks; "+
-			"add --keep N to go on keeping copies, or --keep 0 to remove them", len(p.copies))
+	case keep == nil && len(p.copies) > max(before.keep, 0):
+		// The target's limit was not chosen with these copies in mind.
+		return txn.Adoption{}, fmt.Errorf("the target has kept copies from another backup, which this source lacks, and has %d in all; "+
+			"add --keep N to say how many stay, or --keep 0 to remove them", len(p.copies))
 	case after.keep > 0 && p.source.State().Restoring != 0:
 		// The rest of the restore relies on its own snapshot being the newest.
 		return txn.Adoption{}, errors.New("a restore of a snapshot is unfinished in the source; mount it for writing, and run this again")
