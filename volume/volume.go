@@ -133,7 +133,7 @@ func open(store Store, options Options, recovery txn.Options) (*Volume, error) {
 // addFileLayer completes what every kind of volume has.
 func (l *layers) addFileLayer(options Options) (err error) {
 	l.files, err = vfs.New(l.txn, vfs.Options{
-		CountStep: options.quotaStep, LabelStep: options.quotaStep,
+		CountStep: options.quotaStep, LabelStep: options.quotaStep, ForgetsLate: !options.manual,
 		Setting: options.Setting, Snapshot: options.Snapshot, EraseStep: options.eraseStep, ReclaimStep: options.reclaimStep,
 		LargeFileDeleted: func() { l.reclaiming.Wake(0) }, FilesPending: func() { l.auto.Wake() },
 	})

@@ -3,6 +3,7 @@ package quota
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // Account has the usage and the limits of one quota.
@@ -13,6 +14,7 @@ type Account struct {
 
 	mu          sync.Mutex // guards all below
 	used, limit Amount
+	refusedAt   time.Time
 	// outer is the account that a directory is itself charged to, or nil. Changing it also takes Ledger.mu.
 	outer *Account
 }
@@ -72,6 +74,19 @@ func (all *Accounts) TryAdd(amount Amount) bool { return all.charge(amount, amou
 // Allow reports whether TryAdd would succeed now.
 func (all *Accounts) Allow(amount Amount) bool { return all.charge(amount, Amount{}) }
 
+// HaveRefusedSince reports whether one of the accounts, or one around them, has refused an amount at or after a time.
+func (all *Accounts) HaveRefusedSince(since time.Time) (refused bool) {
+	for _, next := range all {
+		for next != nil && !refused {
+			a := next
+			a.mu.Lock()
+			refused, next = !a.refusedAt.Before(since), a.outer
+			a.mu.Unlock()
+		}
+	}
+	return refused
+}
+
 // charge holds all the locks at once, so that an amount that is refused never causes another to be refused.
 func (all *Accounts) charge(needed, added Amount) (allowed bool) {
 	locked := make([]*Account, 0, 8)
@@ -80,7 +95,9 @@ func (all *Accounts) charge(needed, added Amount) (allowed bool) {
 		for ; a != nil; a = a.outer {
 			a.mu.Lock()
 			locked = append(locked, a)
-			allowed = allowed && a.allows(needed)
+			if !a.allows(needed) {
+				allowed, a.refusedAt = false, time.Now()
+			}
 		}
 	}
 	for _, a := range locked {

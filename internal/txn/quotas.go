@@ -175,9 +175,10 @@ func (e *Edit) SetLabelling(top index.Ino) {
 	e.setQuotaWork(index.QuotaWork{Uncounted: e.state.QuotaWork.Uncounted, Labelling: top, LabelledAt: e.generation})
 }
 
-// relabelAfterRestore is for a restore, which brings back the labels of its snapshot but keeps today's limits.
+// relabelAfterRestore is for a restore, which brings back the labels of its snapshot but keeps today's limits. A kept copy may have
+// the labels of quotas that its source has since dropped, and its commit cannot be compared with the source's.
 func (e *Edit) relabelAfterRestore(s *Snapshot) {
-	if work := e.state.QuotaWork; work.Labelling != 0 || s.Commit < work.LabelledAt {
+	if work := e.state.QuotaWork; work.Labelling != 0 || s.Commit < work.LabelledAt || s.Kind == index.KeptCopy && work.LabelledAt != 0 {
 		e.SetLabelling(Root)
 	}
 }

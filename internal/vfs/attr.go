@@ -65,9 +65,11 @@ func (fs *FS) SetAttr(ctx context.Context, ino Ino, wanted AttrChange) (Attr, er
 	if wanted.Size != nil {
 		err = fs.truncate(ctx, n, wanted)
 	} else {
-		err = fs.updateNode(ctx, n, txn.MetadataClaim, func(c change) error {
-			c.completes(ino)
-			return c.setAttr(n, wanted, nil)
+		err = fs.retryAfterReclaim(ctx, func() error {
+			return fs.updateNode(ctx, n, txn.MetadataClaim, func(c change) error {
+				c.completes(ino)
+				return c.setAttr(n, wanted, nil)
+			})
 		})
 	}
 	if err != nil {

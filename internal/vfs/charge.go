@@ -191,6 +191,7 @@ func (fs *FS) retryAfterReclaim(ctx context.Context, try func() error) error {
 		return err
 	}
 	fs.mount.askIfDue(ctx)
+	fs.departures.await(ctx)
 	if _, waiting := fs.reclaim.first(); !waiting && freed == fs.reclaim.finished.Load() {
 		return err
 	}

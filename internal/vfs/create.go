@@ -23,7 +23,7 @@ func (fs *FS) Create(ctx context.Context, dir Ino, name string, file NewFile) (a
 	if len(file.Target) > maxTargetLength {
 		return Attr{}, errno.NameTooLong
 	}
-	err = fs.updateNames(ctx, dir, txn.MetadataClaim+3*int64(len(file.Target)+len(name)), func(c *nameChange) error {
+	err = fs.updateToCreate(ctx, dir, txn.MetadataClaim+3*int64(len(file.Target)+len(name)), func(c *nameChange) error {
 		d, err := c.find(dir, name)
 		switch {
 		case err != nil:
@@ -48,7 +48,7 @@ func (fs *FS) Create(ctx context.Context, dir Ino, name string, file NewFile) (a
 
 // CreateUnnamed creates a regular file that has no name until Link gives it one.
 func (fs *FS) CreateUnnamed(ctx context.Context, dir Ino, file NewFile) (attr Attr, err error) {
-	err = fs.updateNames(ctx, dir, txn.MetadataClaim, func(c *nameChange) error {
+	err = fs.updateToCreate(ctx, dir, txn.MetadataClaim, func(c *nameChange) error {
 		parent, err := c.pinDirectory(dir)
 		if err != nil {
 			return err
@@ -68,6 +68,11 @@ func (fs *FS) CreateUnnamed(ctx context.Context, dir Ino, file NewFile) (attr At
 		return nil
 	})
 	return attr, err
+}
+
+// updateToCreate is updateNames for a change that adds an inode, which a quota may refuse.
+func (fs *FS) updateToCreate(ctx context.Context, dir Ino, claim int64, apply func(*nameChange) error) error {
+	return fs.retryAfterReclaim(ctx, func() error { return fs.updateNames(ctx, dir, claim, apply) })
 }
 
 // addInode adds an inode, with the group and the ACLs that it inherits from its directory.

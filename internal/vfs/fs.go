@@ -38,6 +38,8 @@ type Options struct {
 	// CountStep is the inodes that one commit counts for a store that has got quotas. LabelStep is those that one change labels.
 	// Zero means the usual number.
 	CountStep, LabelStep int
+	// ForgetsLate says that Forget may come a little after the Remove that causes it, as it does from the kernel.
+	ForgetsLate bool
 }
 
 // FS is the file layer of one open volume. It is safe for concurrent use.
@@ -66,6 +68,7 @@ type FS struct {
 	crowded     crowdedFiles
 	pending     Pending
 	quotas      quotas
+	departures  departures
 	// replayedOrphans has the inodes that a replay has made orphans (true), or that are no longer orphans after it.
 	replayedOrphans map[Ino]bool
 	// storedWrites counts the goroutines of WriteStored that may outlive their callers.

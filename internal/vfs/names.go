@@ -153,8 +153,12 @@ func (c *nameChange) dropLink(d dentry) {
 	if d.isDirectory() {
 		n.inode.Links = 0
 	}
-	if n.inode.Links == 0 && c.nodes.markOrphan(n.ino) {
+	switch {
+	case n.inode.Links > 0:
+	case c.nodes.markOrphan(n.ino):
 		c.reportReclaim(c.reclaimOrQueue(n))
+	default:
+		c.noteDeparture(n)
 	}
 }
 

@@ -20,7 +20,7 @@ type reclaimQueue struct {
 
 	mu    sync.Mutex // guards queue
 	queue []Ino
-	// finished counts the files that have left the queue.
+	// finished counts the files that have left the queue, or the departures.
 	finished atomic.Uint64
 }
 
@@ -62,6 +62,7 @@ func (fs *FS) ReclaimAllOrphans(ctx context.Context) {
 }
 
 func (fs *FS) reclaimInode(ctx context.Context, ino Ino) error {
+	defer fs.endDeparture(ino)
 	return fs.updateInode(ctx, ino, 0, change.reclaimOrQueue)
 }
 
