@@ -554,6 +554,9 @@ func TestQuotasAreRightInABackupAndAfterRestoringAKeptCopy(t *testing.T) {
 	kept := target.backUp(source, 2).Keeping.Copies[0]
 	require.NoError(t, errors.Join(source.Remove(stays, "file", false), source.Remove(goes, "file", false), source.Remove(Root, "goes", true)))
 	require.NoError(t, errors.Join(source.Settle(), source.resume()))
+	// Any change of limits makes the source drop the deleted directory's quota, whose labels the kept copy still has.
+	someone := quota.Key{Kind: quota.User, ID: 7}
+	require.NoError(t, errors.Join(source.Sync(), source.setQuota(someone, bytesLimit(1)), source.setQuota(someone, quota.Unlimited)))
 	target.backUp(source)
 
 	target.open()

@@ -63,3 +63,23 @@ func TestEveryChangeGetsTheRoomOfAFileThatWasJustDeleted(t *testing.T) {
 		}
 	}
 }
+
+// The kernel writes the pages of a mapping back in any order.
+func TestScatteredWritesToAPreallocatedFileTakeNoMoreRoom(t *testing.T) {
+	const size, page = 8 * testBlock, 4 << 10
+	r := openRig(t)
+	require.NoError(t, r.private().EnableFeatures(features.All()))
+	key := quota.Key{Kind: quota.Directory, ID: uint64(Root)}
+	require.NoError(t, r.private().SetQuota(key, quota.Change{Bytes: new(int64(size + page))}))
+	require.NoError(t, r.withFile("file", func(f *File) error {
+		require.NoError(t, f.Allocate(0, size, true))
+		for end := int64(testBlock); end <= size; end += testBlock {
+			require.NoError(t, f.WriteAt([]byte{1}, end-2))
+		}
+		return nil
+	}))
+	status, err := r.private().Quota(key)
+	require.NoError(t, err)
+	require.EqualValues(t, size, status.Used.Bytes)
+	r.put("other", sample.Text.Make(1, page))
+}

@@ -168,7 +168,7 @@ func (f *File) Allocate(ctx context.Context, offset, length int64, grow bool) er
 func (fs *FS) markAllocated(n *node, holes []pageRange, end, maxPages int64) (marked int64) {
 	marked = fs.allocations.mark(n.ino, holes, end, maxPages)
 	fs.countPreallocated(marked)
-	n.allocatedBytes += marked * pageSize
+	n.allocatedBytes, n.allocatedEnd = fs.allocations.extentOf(n.ino)
 	return marked
 }
 
@@ -364,19 +364,22 @@ func (all *allocations) covers(ino Ino, offset, end int64) bool {
 }
 
 // claimOf returns the whole claim that is preallocated for a file.
-func (all *allocations) claimOf(ino Ino) int64 { return all.bytesOf(ino) / pageSize * pageClaim }
+func (all *allocations) claimOf(ino Ino) int64 {
+	bytes, _ := all.extentOf(ino)
+	return bytes / pageSize * pageClaim
+}
 
-// bytesOf returns the size of the pages that are preallocated for a file.
-func (all *allocations) bytesOf(ino Ino) int64 {
+// extentOf returns the size of the pages that are preallocated for a file, and the highest offset that a range has reached.
+func (all *allocations) extentOf(ino Ino) (bytes, end int64) {
 	if all.pages.Load() == 0 {
-		return 0
+		return 0, 0
 	}
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if a := all.files[ino]; a != nil {
-		return a.pages * pageSize
+		return a.pages * pageSize, a.end
 	}
-	return 0
+	return 0, 0
 }
 
 // release unmarks the pages whose last byte lies in a range, and returns how many were marked.

@@ -35,7 +35,12 @@ func (n *node) due() quota.Amount {
 	if n.deleted {
 		return quota.Amount{}
 	}
-	return quota.Amount{Bytes: max(n.logicalBytes, 0) + n.allocatedBytes, Files: 1}
+	bytes := max(n.logicalBytes, 0) + n.allocatedBytes
+	if n.allocatedBytes > 0 {
+		// A write to the end of an empty block makes all of it data, while its other pages stay preallocated. The sum has those twice.
+		bytes = min(bytes, max(n.inode.Size, blocksIn(n.allocatedEnd, pageSize)*pageSize))
+	}
+	return quota.Amount{Bytes: bytes, Files: 1}
 }
 
 // openCharge must come before the first change to a locked node. Until then, the ledger has the node as the index does.
@@ -43,7 +48,7 @@ func (fs *FS) openCharge(n *node) {
 	if n.charge.accounts[quota.User] != nil {
 		return
 	}
-	n.allocatedBytes = fs.allocations.bytesOf(n.ino)
+	n.allocatedBytes, n.allocatedEnd = fs.allocations.extentOf(n.ino)
 	owner := ownerOf(&n.inode)
 	n.charge = charge{owner, fs.quotas.ledger.AccountsOf(owner), n.due()}
 }

@@ -41,6 +41,7 @@
 //	FS.names            the shape of the tree, and then one directory's entries
 //	nodeTable.loading   shared to pin a node, on a follower only
 //	node.mu             one inode and its layers; only a change to names and a follower's commit hold several at once
+//	departures.mu       the deleted files that the kernel has yet to forget
 //
 // The first four are held across commits, so a context can end the wait for them. The locks of the quotas' ledger come
 // last, and all other mutexes are leaves.

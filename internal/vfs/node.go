@@ -36,9 +36,10 @@ type node struct {
 	awaitsClose   bool // the file becomes pending when it has no more writers
 	// logicalBytes is what DataBytes will be after the next commits, unless an open block turns out to be all zeros.
 	logicalBytes int64
-	// allocatedBytes is what fallocate holds for the file. Like the charge, it is set by openCharge.
-	allocatedBytes int64
-	charge         charge
+	// allocatedBytes is what fallocate holds for the file, and no such page starts at allocatedEnd or later. Like the charge, they
+	// are set by openCharge.
+	allocatedBytes, allocatedEnd int64
+	charge                       charge
 	// lastBlocks is set on a follower, when the writer has deleted a file that is open here.
 	lastBlocks []content
 
