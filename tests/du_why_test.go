@@ -132,6 +132,7 @@ func TestWhyFindsTinyFilesAndDuplicates(t *testing.T) {
 	m.snapshot("delete", "s")
 	m.shell(tiny.Command + `; rm t/tiny/[0-9]*; ! ` + tiny.Command)
 	require.Equal(t, "400\n", m.shell(`tar -tf t/tiny/tiny-files.tar | wc -l`))
+	require.Equal(t, "600\n", m.shell(`stat -c %a t/tiny/tiny-files.tar`), "the archive may have private files")
 	require.InEpsilon(t, before-m.stats().Stored, tiny.Saving, 0.15)
 
 	m.write("twice/a", sample.Random.Make(1, 1<<20))

@@ -58,9 +58,10 @@ func (e *explainer) explainTinyFiles() error {
 	}
 	saving -= e.heldTinyBytes
 	if err == nil && helps(saving, f.StoredBytes) && e.matters(saving) {
-		// With set -C, the command never replaces an earlier archive, whose files may have been deleted since.
+		// With set -C, the command never replaces an earlier archive, whose files may have been deleted since. With the umask,
+		// the archive shows no private file to other users.
 		f.Description += " An archive of them is smaller, which saves space once you delete them."
-		f.Command = fmt.Sprintf("(set -C && cd %s && find . -xdev -type f -size -%dc ! -name tiny-files.tar -print0 | "+
+		f.Command = fmt.Sprintf("(set -C && umask 077 && cd %s && find . -xdev -type f -size -%dc ! -name tiny-files.tar -print0 | "+
 			"tar --null -T - -cf - > tiny-files.tar)", human.ShellWord(string(e.tinyUnder)), maxTinyBytes+1)
 		f.SavingBytes = saving
 	}

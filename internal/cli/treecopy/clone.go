@@ -34,7 +34,7 @@ type root struct {
 
 func openRoot(top string) (root, error) {
 	parent, err := os.OpenFile(path.Dir(top), unix.O_PATH|unix.O_DIRECTORY, 0)
-	return root{tree{parent}, path.Base(top)}, err
+	return root{tree{top: parent}, path.Base(top)}, err
 }
 
 // name converts a path that is relative to the top into a name for the methods of tree.
@@ -172,16 +172,16 @@ func (c *Clone) finish(copied *os.File, names []string, a attributes) error {
 	return c.applyAndCount(a, copied)
 }
 
-// finishByName is finish for a directory or a special file, which has no open descriptor. It refuses a regular file that has
-// taken the name meanwhile, because that could contain anybody's data.
+// finishByName is finish for a directory or a special file, which has no open descriptor. It refuses a file of another type that
+// has taken the name meanwhile, because that could contain anybody's data.
 func (c *Clone) finishByName(names []string, a attributes) error {
 	return c.to.withHandle(c.to.name(names[0]), func(copied *os.File) error {
-		info, err := copied.Stat()
-		if err != nil {
-			return err
+		var stat unix.Stat_t
+		if err := unix.Fstat(descriptor(copied), &stat); err != nil {
+			return pathError("read", copied.Name(), err)
 		}
-		if info.Mode().IsRegular() {
-			return pathError("copy", copied.Name(), errors.New("another program has replaced it meanwhile"))
+		if stat.Mode&unix.S_IFMT != a.fileType() {
+			return pathError("copy", copied.Name(), errReplaced)
 		}
 		return c.finish(copied, names, a)
 	})

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/cli/target"
+	"github.com/gpufs/gpufs/internal/sys/mounttable"
 	"github.com/gpufs/gpufs/volume"
 )
 
@@ -31,6 +32,9 @@ import (
 //     have always leads to a whole file, the old one or the new one.
 //
 // A killed run leaves only files that the snapshot does not have, so the next run needs no record of it.
+//
+// Root may restore into a directory in which a user renames things meanwhile. So each directory that is kept or built is pinned
+// to its inode (tree.pinned), and no other directory is filled, given an owner or deleted in its place.
 //
 // All names are relative to the volume's root, and are the same in the snapshot and in the live tree.
 type Restore struct {
@@ -87,7 +91,7 @@ func (r *Restore) Run(ctx context.Context) (err error) {
 
 func openRootOfTree(directory string) (root, error) {
 	top, err := os.OpenFile(directory, unix.O_PATH|unix.O_DIRECTORY, 0)
-	return root{tree{top}, "."}, err
+	return root{tree{top, map[string]uint64{}}, "."}, err
 }
 
 func (r *Restore) snapshotPath(name string) string {
@@ -109,16 +113,48 @@ func (r *Restore) stage(ctx context.Context) error {
 	if err := r.unlockDirectories(); err != nil {
 		return err
 	}
+	if err := r.stageDirectories(ctx); err != nil {
+		return err
+	}
+	return r.stageContents(ctx)
+}
+
+func (r *Restore) stageDirectories(ctx context.Context) error {
 	// In this order, parents come before their children.
-	directories := slices.Sorted(maps.Keys(r.plan.newDirectories))
-	for _, name := range directories {
-		if _, err := r.to.makeDirectory(r.plan.newDirectories[name]); err != nil {
+	for _, name := range slices.Sorted(maps.Keys(r.plan.newDirectories)) {
+		staged := r.plan.newDirectories[name]
+		if _, err := r.to.makeDirectory(staged); err != nil {
+			return err
+		}
+		if err := r.pinNew(staged); err != nil {
 			return err
 		}
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 	}
+	return nil
+}
+
+// pinNew pins a directory that has just been created, after checking that it is as good as new.
+func (r *Restore) pinNew(name string) error {
+	stat, err := r.to.stat(name)
+	if err != nil {
+		return err
+	}
+	r.to.pinned[name] = stat.Ino
+	entries, err := r.to.list(name)
+	if err == nil && (len(entries) > 0 || int(stat.Uid) != os.Geteuid() || stat.Mode&0o077 != 0) {
+		err = pathError("create", r.to.path(name), errReplaced)
+	}
+	if err != nil {
+		delete(r.to.pinned, name)
+	}
+	return err
+}
+
+// stageContents clones the files, and then gives the new directories their attributes.
+func (r *Restore) stageContents(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	produce := func(send func(stagedFile)) {
@@ -136,7 +172,7 @@ func (r *Restore) stage(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	for _, name := range slices.Backward(directories) {
+	for _, name := range slices.Backward(slices.Sorted(maps.Keys(r.plan.newDirectories))) {
 		staged := []string{r.plan.newDirectories[name]}
 		if err := r.withOriginal(name, func(_ *os.File, a attributes, _ int64) error { return r.finishByName(staged, a) }); err != nil {
 			return err
@@ -152,7 +188,7 @@ func (r *Restore) stageFile(ctx context.Context, file stagedFile) error {
 	return r.to.withHandle(file.original, func(handle *os.File) error {
 		var stat unix.Stat_t
 		if err := unix.Fstat(descriptor(handle), &stat); err != nil || stat.Ino != file.intact {
-			return pathError("link to", handle.Name(), errors.New("another program has replaced it meanwhile; run the command again"))
+			return pathError("link to", handle.Name(), errReplaced)
 		}
 		for _, name := range file.names {
 			if err := r.to.link(handle, name); err != nil {
@@ -202,12 +238,33 @@ func (r *Restore) unstage() (err error) {
 	return err
 }
 
+// removeStaged enters only the directories that stage has made.
 func (r *Restore) removeStaged(name string) error {
-	err := r.to.at("remove", name, func(dir int, base string) error { return removeTree(procPathOf(dir) + "/" + base) })
+	var err error
+	if _, isDirectory := r.to.pinned[name]; isDirectory {
+		err = r.removeStagedDirectory(name)
+	} else {
+		err = r.to.remove(name, 0)
+	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	return err
+}
+
+func (r *Restore) removeStagedDirectory(name string) error {
+	// It may already have a mode that forbids this.
+	if err := r.chmodDirectory(name, 0o700); err != nil {
+		return err
+	}
+	entries, err := r.to.list(name)
+	for _, entry := range entries {
+		err = errors.Join(err, r.removeStaged(path.Join(name, entry)))
+	}
+	if err != nil {
+		return err
+	}
+	return r.to.remove(name, unix.AT_REMOVEDIR)
 }
 
 // withFinalPath replaces a temporary name in an error by the name that the user knows.
@@ -248,6 +305,7 @@ func (r *Restore) swapIn(s swap) error {
 	if errors.Is(err, unix.EEXIST) {
 		err = r.to.rename(s.temporary, s.name, unix.RENAME_EXCHANGE)
 		if err == nil {
+			r.unpinStaged(s)
 			return r.displace(s.temporary, s.name)
 		}
 	}
@@ -255,6 +313,13 @@ func (r *Restore) swapIn(s swap) error {
 		return errors.Join(err, r.removeStaged(s.temporary))
 	}
 	return nil
+}
+
+// unpinStaged is for a temporary name that now leads to the displaced file or tree.
+func (r *Restore) unpinStaged(s swap) {
+	if _, isDirectory := r.to.pinned[s.temporary]; isDirectory {
+		maps.DeleteFunc(r.to.pinned, func(name string, _ uint64) bool { return mounttable.Within(name, s.temporary) })
+	}
 }
 
 // resetDirectory gives a directory that has stayed the attributes that it has in the snapshot.

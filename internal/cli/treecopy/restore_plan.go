@@ -117,8 +117,28 @@ func (r *Restore) planParents(name string) error {
 		return fmt.Errorf("%s is no longer a directory; move it away, or restore that path instead", r.to.path(name))
 	case live.Dev != r.device():
 		return fmt.Errorf("another filesystem is mounted on %s; unmount it first", r.to.path(name))
+	case r.wouldExpose(name, live):
+		return fmt.Errorf("%s was private, and another user's directory has taken its name; move that away, or restore that path instead",
+			r.to.path(name))
+	default:
+		r.to.pinned[name] = live.Ino
 	}
 	return nil
+}
+
+// wouldExpose reports whether another user's directory has taken the name of a private one. If root restored files into it, that
+// user could read those that only the old directory has kept private.
+func (r *Restore) wouldExpose(name string, live *unix.Stat_t) bool {
+	if os.Geteuid() != 0 || live.Uid == 0 {
+		return false
+	}
+	old, err := r.from.stat(name)
+	return err == nil && old.Uid != live.Uid && old.Mode&unix.S_IXOTH == 0 && !isSameInode(&old, live)
+}
+
+// isSameInode takes a file in a snapshot, which has its old inode number with the snapshot's number in the bits above.
+func isSameInode(old, live *unix.Stat_t) bool {
+	return old.Ino&uint64(volume.SnapshotsDirectory) == live.Ino
 }
 
 func (r *Restore) device() uint64 {
@@ -185,10 +205,11 @@ func (r *Restore) planDirectory(name string, entries []string) error {
 	if err != nil {
 		return err
 	}
-	if live == nil || !isDirectory(live) {
+	if live == nil || !isDirectory(live) || r.wouldExpose(name, live) {
 		r.planNewDirectory(name)
 		return r.planDisplacing(name, live)
 	}
+	r.to.pinned[name] = live.Ino
 	d := keptDirectory{name: name, live: *live}
 	err = r.withBoth(name, func(old, current *os.File) (err error) {
 		d.want, _, err = readAttributes(old)
@@ -316,8 +337,7 @@ func (r *Restore) isUnchanged(name string) (unchanged bool) {
 		if err := errors.Join(unix.Fstat(descriptor(old), &was), unix.Fstat(descriptor(current), &is)); err != nil {
 			return err
 		}
-		// A file in a snapshot has its old inode number, with the snapshot's number in the bits above.
-		untouched := was.Ino&uint64(volume.SnapshotsDirectory) == is.Ino && was.Ctim == is.Ctim
+		untouched := isSameInode(&was, &is) && was.Ctim == is.Ctim
 		if was.Size != is.Size || was.Mtim != is.Mtim || !untouched && !haveEqualAttributes(old, current) {
 			return nil
 		}

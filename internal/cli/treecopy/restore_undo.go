@@ -116,7 +116,7 @@ func (r *Restore) deleteIfInUndo(current, name string) bool {
 		return errors.Is(err, fs.ErrNotExist)
 	}
 	was, err := r.undo.files.stat(name)
-	if err != nil || was.Ino&uint64(volume.SnapshotsDirectory) != is.Ino {
+	if err != nil || !isSameInode(&was, &is) {
 		return false
 	}
 	if !isDirectory(&is) {

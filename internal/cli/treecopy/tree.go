@@ -48,11 +48,43 @@ type Counts struct {
 // tree reaches the files under a directory without following any symbolic link. So a user who changes the tree meanwhile
 // cannot lead a copy out of it, and no path is too long. Names are relative to the top, which is ".". A tree whose top is nil
 // is empty.
-type tree struct{ top *os.File }
+type tree struct {
+	top *os.File
+	// pinned has the inode numbers of some directories. Passing through or opening such a name fails if it leads elsewhere.
+	pinned map[string]uint64
+}
+
+var errReplaced = errors.New("another program has replaced it meanwhile")
+
+// checkPin takes a descriptor that was opened by a name.
+func (t tree) checkPin(name string, fd int) error {
+	ino, isPinned := t.pinned[name]
+	if !isPinned {
+		return nil
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil || stat.Ino == ino {
+		return err
+	}
+	return errReplaced
+}
+
+// openPart opens the last element of a name in its directory.
+func (t tree) openPart(dir int, name string, flags int) (int, error) {
+	fd, err := unix.Openat(dir, name[strings.LastIndexByte(name, '/')+1:], flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return -1, err
+	}
+	if err := t.checkPin(name, fd); err != nil {
+		_ = unix.Close(fd) // Nothing was written through it.
+		return -1, err
+	}
+	return fd, nil
+}
 
 func openTree(path string) (tree, error) {
 	top, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0)
-	return tree{top}, err
+	return tree{top: top}, err
 }
 
 func (t tree) path(name string) string { return path.Join(t.top.Name(), name) }
@@ -69,7 +101,7 @@ func (t tree) at(operation, name string, use func(dir int, base string) error) e
 		part, after, deeper := strings.Cut(rest, "/")
 		next, err := -1, error(unix.EINVAL)
 		if part != ".." && deeper {
-			next, err = unix.Openat(dir, part, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+			next, err = t.openPart(dir, name[:len(name)-len(after)-1], unix.O_PATH|unix.O_DIRECTORY)
 		} else if part != ".." {
 			err = use(dir, part)
 		}
@@ -85,8 +117,8 @@ func (t tree) at(operation, name string, use func(dir int, base string) error) e
 
 // open creates files with mode 0600, so that they are private until they get their own mode.
 func (t tree) open(name string, flags int) (file *os.File, err error) {
-	err = t.at("open", name, func(dir int, base string) error {
-		fd, err := unix.Openat(dir, base, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
+	err = t.at("open", name, func(dir int, _ string) error {
+		fd, err := t.openPart(dir, name, flags)
 		if err == nil {
 			file = os.NewFile(uintptr(fd), t.path(name))
 		}
