@@ -567,7 +567,8 @@ func TestQuotasAreRightInABackupAndAfterRestoringAKeptCopy(t *testing.T) {
 	target.remount()
 	require.NoError(t, target.resume())
 	target.requireClean()
-	// The limits are those that the source had last, so the directory that it had deleted may have none.
+	// The limits are those that the source had last, so the directory that it had deleted has none.
+	require.Zero(t, target.usageOf(goes))
 	isOfDeleted := func(s quota.Status) bool { return s.Kind == quota.Directory && s.ID == uint64(goes) }
 	require.Equal(t, slices.DeleteFunc(full, isOfDeleted), slices.DeleteFunc(quotasOf(target), isOfDeleted))
 }
