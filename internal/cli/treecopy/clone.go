@@ -34,17 +34,28 @@ type root struct {
 
 func openRoot(top string) (root, error) {
 	parent, err := os.OpenFile(path.Dir(top), unix.O_PATH|unix.O_DIRECTORY, 0)
-	return root{tree{top: parent}, path.Base(top)}, err
+	return root{tree{parent, map[string]uint64{}}, path.Base(top)}, err
 }
 
 // name converts a path that is relative to the top into a name for the methods of tree.
 func (r root) name(relative string) string { return path.Join(r.base, relative) }
 
 // Run builds the copy under a temporary name, so that a failure leaves nothing behind.
-func (c *Clone) Run(ctx context.Context) error {
+func (c *Clone) Run(ctx context.Context) (err error) {
 	target.CommitMountOf(c.From)
 	temporary := path.Join(path.Dir(c.To), ".gpufs-clone-"+rand.Text())
-	err := c.copyTo(ctx, temporary)
+	c.from, err = openRoot(c.From)
+	if err != nil {
+		return err
+	}
+	defer closeQuietly(c.from.top)
+	c.to, err = openRoot(temporary)
+	if err != nil {
+		return err
+	}
+	defer closeQuietly(c.to.top)
+
+	err = c.build(ctx)
 	if err == nil {
 		err = unix.Renameat2(unix.AT_FDCWD, temporary, unix.AT_FDCWD, c.To, unix.RENAME_NOREPLACE)
 	}
@@ -54,21 +65,10 @@ func (c *Clone) Run(ctx context.Context) error {
 	if failure, ok := errors.AsType[*fs.PathError](err); ok {
 		failure.Path = strings.Replace(failure.Path, temporary, c.To, 1)
 	}
-	return errors.Join(err, removeTree(temporary))
+	return errors.Join(err, c.to.removeBuilt(c.to.base))
 }
 
-func (c *Clone) copyTo(ctx context.Context, destination string) (err error) {
-	c.from, err = openRoot(c.From)
-	if err != nil {
-		return err
-	}
-	defer closeQuietly(c.from.top)
-	c.to, err = openRoot(destination)
-	if err != nil {
-		return err
-	}
-	defer closeQuietly(c.to.top)
-
+func (c *Clone) build(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	produce := func(send func([]string)) {
@@ -117,6 +117,10 @@ func (c *Clone) walk(ctx context.Context, send func(names []string)) error {
 		}
 		c.directories = append(c.directories, name)
 		err = c.to.at("create", c.to.name(name), func(dir int, base string) error { return unix.Mkdirat(dir, base, 0o700) })
+		if err == nil && entry.Depth == 0 {
+			// No worker has a file yet. The directories inside need no pins, since the top is private until they are complete.
+			err = c.to.pinNew(c.to.base)
+		}
 		if err == nil && stat.Dev != topDevice {
 			return fs.SkipDir
 		}
@@ -211,20 +215,4 @@ func (c *Clone) copyData(ctx context.Context, source, destination int, size int6
 		c.Bytes.Add(int64(length))
 	}
 	return nil
-}
-
-// removeTree deletes a copy, even if some of its directories already have a mode that forbids that.
-func removeTree(top string) error {
-	// Errors are ignored here, because RemoveAll reports whatever could not be made writable.
-	_ = dirwalk.Walk(top, func(entry *dirwalk.Entry, err error) error {
-		if err != nil || !entry.IsDir() {
-			return nil
-		}
-		if dir, err := os.OpenFile(entry.ShortPath(), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0); err == nil {
-			_ = unix.Chmod(procPath(dir), 0o700)
-			closeQuietly(dir)
-		}
-		return nil
-	})
-	return os.RemoveAll(top)
 }

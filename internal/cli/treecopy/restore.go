@@ -33,8 +33,7 @@ import (
 //
 // A killed run leaves only files that the snapshot does not have, so the next run needs no record of it.
 //
-// Root may restore into a directory in which a user renames things meanwhile. So each directory that is kept or built is pinned
-// to its inode (tree.pinned), and no other directory is filled, given an owner or deleted in its place.
+// Each directory that is kept or built is pinned (pins.go).
 //
 // All names are relative to the volume's root, and are the same in the snapshot and in the live tree.
 type Restore struct {
@@ -126,7 +125,7 @@ func (r *Restore) stageDirectories(ctx context.Context) error {
 		if _, err := r.to.makeDirectory(staged); err != nil {
 			return err
 		}
-		if err := r.pinNew(staged); err != nil {
+		if err := r.to.pinNew(staged); err != nil {
 			return err
 		}
 		if ctx.Err() != nil {
@@ -134,23 +133,6 @@ func (r *Restore) stageDirectories(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-// pinNew pins a directory that has just been created, after checking that it is as good as new.
-func (r *Restore) pinNew(name string) error {
-	stat, err := r.to.stat(name)
-	if err != nil {
-		return err
-	}
-	r.to.pinned[name] = stat.Ino
-	entries, err := r.to.list(name)
-	if err == nil && (len(entries) > 0 || int(stat.Uid) != os.Geteuid() || stat.Mode&0o077 != 0) {
-		err = pathError("create", r.to.path(name), errReplaced)
-	}
-	if err != nil {
-		delete(r.to.pinned, name)
-	}
-	return err
 }
 
 // stageContents clones the files, and then gives the new directories their attributes.
@@ -206,7 +188,7 @@ func (r *Restore) unlockDirectories() error {
 		if !r.plan.touched[d.name] || !isOwnAndReadOnly(&d.live) {
 			continue
 		}
-		if err := r.chmodDirectory(d.name, d.live.Mode|unix.S_IWUSR); err != nil {
+		if err := r.to.chmodDirectory(d.name, d.live.Mode|unix.S_IWUSR); err != nil {
 			return err
 		}
 		r.unlocked[d.name] = d.live.Mode
@@ -218,53 +200,15 @@ func isOwnAndReadOnly(stat *unix.Stat_t) bool {
 	return stat.Uid != 0 && int(stat.Uid) == os.Geteuid() && stat.Mode&unix.S_IWUSR == 0
 }
 
-func (r *Restore) chmodDirectory(name string, mode uint32) error {
-	dir, err := r.to.open(name, unix.O_PATH|unix.O_DIRECTORY)
-	if err != nil {
-		return err
-	}
-	defer closeQuietly(dir)
-	return pathError("change the mode of", dir.Name(), unix.Chmod(procPath(dir), mode&^unix.S_IFMT))
-}
-
 // unstage removes what stage has made.
 func (r *Restore) unstage() (err error) {
 	for _, s := range r.plan.swaps {
-		err = errors.Join(err, r.removeStaged(s.temporary))
+		err = errors.Join(err, r.to.removeBuilt(s.temporary))
 	}
 	for name, mode := range r.unlocked {
-		err = errors.Join(err, r.chmodDirectory(name, mode))
+		err = errors.Join(err, r.to.chmodDirectory(name, mode))
 	}
 	return err
-}
-
-// removeStaged enters only the directories that stage has made.
-func (r *Restore) removeStaged(name string) error {
-	var err error
-	if _, isDirectory := r.to.pinned[name]; isDirectory {
-		err = r.removeStagedDirectory(name)
-	} else {
-		err = r.to.remove(name, 0)
-	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return err
-}
-
-func (r *Restore) removeStagedDirectory(name string) error {
-	// It may already have a mode that forbids this.
-	if err := r.chmodDirectory(name, 0o700); err != nil {
-		return err
-	}
-	entries, err := r.to.list(name)
-	for _, entry := range entries {
-		err = errors.Join(err, r.removeStaged(path.Join(name, entry)))
-	}
-	if err != nil {
-		return err
-	}
-	return r.to.remove(name, unix.AT_REMOVEDIR)
 }
 
 // withFinalPath replaces a temporary name in an error by the name that the user knows.
@@ -310,7 +254,7 @@ func (r *Restore) swapIn(s swap) error {
 		}
 	}
 	if err != nil {
-		return errors.Join(err, r.removeStaged(s.temporary))
+		return errors.Join(err, r.to.removeBuilt(s.temporary))
 	}
 	return nil
 }

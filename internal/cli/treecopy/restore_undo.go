@@ -124,7 +124,7 @@ func (r *Restore) deleteIfInUndo(current, name string) bool {
 	}
 	// After either error, the directory is not empty, and so it stays.
 	if isOwnAndReadOnly(&is) {
-		_ = r.chmodDirectory(current, is.Mode|unix.S_IRWXU)
+		_ = r.to.chmodDirectory(current, is.Mode|unix.S_IRWXU)
 	}
 	entries, _ := r.to.list(current)
 	for _, entry := range entries {

@@ -54,21 +54,6 @@ type tree struct {
 	pinned map[string]uint64
 }
 
-var errReplaced = errors.New("another program has replaced it meanwhile")
-
-// checkPin takes a descriptor that was opened by a name.
-func (t tree) checkPin(name string, fd int) error {
-	ino, isPinned := t.pinned[name]
-	if !isPinned {
-		return nil
-	}
-	var stat unix.Stat_t
-	if err := unix.Fstat(fd, &stat); err != nil || stat.Ino == ino {
-		return err
-	}
-	return errReplaced
-}
-
 // openPart opens the last element of a name in its directory.
 func (t tree) openPart(dir int, name string, flags int) (int, error) {
 	fd, err := unix.Openat(dir, name[strings.LastIndexByte(name, '/')+1:], flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
@@ -193,6 +178,15 @@ func (t tree) makeDirectory(name string) (made bool, err error) {
 		return false, nil
 	}
 	return false, err
+}
+
+func (t tree) chmodDirectory(name string, mode uint32) error {
+	dir, err := t.open(name, unix.O_PATH|unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer closeQuietly(dir)
+	return pathError("change the mode of", dir.Name(), unix.Chmod(procPath(dir), mode&^unix.S_IFMT))
 }
 
 // makeSpecial makes a file that is neither regular nor a directory.
