@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -16,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/policy"
@@ -436,6 +438,34 @@ func TestKeptCopiesAreRightAfterTheSourceHasGoneBack(t *testing.T) {
 	for _, name := range []string{"s0", "s11", kept, copies[1]} {
 		require.Equal(t, trees[""], trees[name])
 	}
+}
+
+func TestABlockIDThatIsReusedWithTheSameChecksumChangesNoKeptCopy(t *testing.T) {
+	// Data that ends in its own CRC always has the same checksum.
+	record := func(letter string) []byte {
+		data := []byte(strings.Repeat(letter, testBlock-4))
+		return binary.LittleEndian.AppendUint32(data, codec.Checksum(data))
+	}
+	require.Equal(t, codec.Checksum(record("b")), codec.Checksum(record("c")))
+	source, target := openRig(t), newTarget(t, memdisk.New(64<<20))
+	source.put("file", record("a"))
+	source.remount()
+	for range 5 {
+		require.NoError(t, source.commit(nil))
+	}
+	source.put("file", record("b"))
+	kept := target.backUp(source, 3).Keeping.Copies[0]
+
+	source.kill()
+	source.removeNewest(blockstore.Journal)
+	source.open()
+	source.put("file", record("c"))
+	for range 20 {
+		require.NoError(t, source.commit(nil))
+	}
+	_, err := target.copyWith(source, private.CopyConfig{}, false)
+	target.requireKept(kept, "file", record("b"))
+	require.ErrorIs(t, err, ErrNotItsCopy)
 }
 
 func TestMovedBackupKeepsItsCopies(t *testing.T) {

@@ -113,7 +113,10 @@ func Copy(ctx context.Context, source *txn.Manager, to *store.Store, targetOptio
 	if err := c.openTarget(ctx, to, targetOptions); err != nil {
 		return c.Report, err
 	}
-	err := c.copyWithRetries(ctx)
+	err := c.checkReplacements(ctx)
+	if err == nil {
+		err = c.copyWithRetries(ctx)
+	}
 	if blockstore.IsFull(err) || errors.Is(err, errno.NoSpace) {
 		err = c.explainFull()
 	}
