@@ -61,3 +61,26 @@ func upload(t *testing.T, objects fs.FS, store string) {
 		return err
 	}))
 }
+
+// The fixture is the target of two copies with --keep. TestStoresOfEachFormatVersionOpenWhole checks its files.
+func TestQuotasAndHistoryOfTheFixtureStay(t *testing.T) {
+	needFolder(t)
+	dir, m := tempDir(t), unmounted(t, "ro")
+	execute(t, exec.Command("tar", "-C", dir, "--no-same-owner", "-xzf", "testdata/format-1-retention.tar.gz")).ok(t)
+	m.store = dir + "/folder"
+	require.Subset(t, m.start().enabledFeatures(m.point), []string{"quotas", "change-lists", "retention"})
+
+	team, member, user := m.quotaRow("directory", "team"), m.quotaRow("directory", "team/member"), m.quotaRow("user", "1001")
+	require.Equal(t, []int64{1 << 30, 3, 168905}, []int64{*team.LimitBytes, team.Files, team.Bytes})
+	require.Equal(t, []int64{100, 1}, []int64{*member.LimitFiles, member.Files})
+	require.Equal(t, []int64{10 << 20, 168894}, []int64{*user.LimitBytes, user.Bytes})
+
+	schedule := retain(t, "schedule", m.store)
+	require.Equal(t, []int{0, 7, 4}, []int{schedule.Hourly, schedule.Daily, schedule.Weekly})
+	require.Regexp(t, `(?s)\bcopy\b.*\bmanual\b.*\bscheduled\b`, m.run("snapshot", "list", m.point).ok(t))
+	changes := m.run("snapshot", "diff", m.point, "monday").ok(t)
+	for _, path := range []string{"other/new", "other/renamed", "team/notes"} {
+		require.Contains(t, changes, path)
+	}
+	require.NotContains(t, changes, "numbers")
+}
