@@ -23,7 +23,7 @@ type restoredPath struct {
 	Files      int64
 	Removed    int64 `json:"files_removed"`
 	Partial    int64 `json:"files_partial"`
-	Kept       []string
+	Kept, Left []string
 }
 
 func restoredPathOf(t testing.TB, o outcome) (r restoredPath) {
@@ -266,19 +266,83 @@ func TestUserRestoresTheirOwnFiles(t *testing.T) {
 	require.Equal(t, then, m.describeFully("home/me/work"))
 	require.Equal(t, "new\nnew\nnew\n", m.shell(`cd `+kept[0]+`; cat a shut/b extra`))
 
-	// The user may not write beside their home, so what is displaced stays inside. Root's file comes back as theirs, without setuid.
+	// The user may not write beside their home, so what is displaced stays inside. Root's file does not come back.
 	m.shellAsNobody(`rm -f home/me/public`).ok(t)
 	result := restoredPathOf(t, restore("."))
-	require.EqualValues(t, 1, result.Partial)
+	require.Equal(t, []string{m.path("home/me/public")}, result.Left)
 	require.Equal(t, m.path("home/me"), filepath.Dir(result.Kept[0]))
-	require.Equal(t, "755 65534\n", m.shell(`stat -c '%a %u' home/me/public`))
+	require.NoFileExists(t, m.path("home/me/public"))
 	require.Len(t, m.snapshots(), 1)
 
-	m.shellAsNobody(`cd home/me; rm -f work/roots; echo new > work/a`).ok(t)
-	before := describeTree(t, m.path("home/me/work"))[1:]
-	requireFailure(t, restore("work"), "is as it was", "work/roots", "permission denied")
-	require.Equal(t, before, describeTree(t, m.path("home/me/work"))[1:])
+	requireFailure(t, restore("public"), "is as it was", "another user")
 	requireFailure(t, restore("../other/file"), "permission denied")
+}
+
+func TestUserRestoreLeavesOtherOwnersAlone(t *testing.T) {
+	needRoot(t)
+	m := mounted(t, "self_service")
+	m.shell(`mkdir -m 777 s s/open; cd s; mkdir -m 700 closed; mkdir gone; echo old | tee same changed deleted > gone/file; chown -R 123 .`)
+	m.shellAsNobody(`cd s; echo old | tee mine taken retyped > open/mine`).ok(t)
+	m.snapshot("create", "s")
+	m.shellAsNobody(`cd s; echo new | tee mine extra > open/mine; rm taken retyped; mkdir mixed retyped`).ok(t)
+	m.shell(`cd s; rm -r deleted gone; chmod 1777 open; echo new | tee changed added taken mixed/his > retyped/his; chown 123 added taken */his`)
+	const theirs = `find s -user 123 -printf '%p %i %m\n' | sort; cat s/changed`
+	before := m.shell(theirs)
+	restore := func(arguments string) outcome {
+		return m.shellAsNobody(binary + ` snapshot restore . s --path ` + arguments)
+	}
+
+	result := restoredPathOf(t, restore("s --json"))
+	var left []string
+	for name := range strings.FieldsSeq("added changed closed deleted gone mixed open retyped taken") {
+		left = append(left, m.path("s/"+name))
+	}
+	require.ElementsMatch(t, left, result.Left)
+	require.Equal(t, before, m.shell(theirs))
+	require.Equal(t, "old\nold\n", m.shell(`cat s/mine s/open/mine`))
+	require.NoFileExists(t, m.path("s/extra"))
+	require.Contains(t, restore("s").ok(t), "Left alone 9 paths")
+	for _, name := range []string{"s/changed", "s/gone/file", "s/closed"} {
+		requireFailure(t, restore(name), "another user")
+	}
+}
+
+func TestRestoreNoticesBlocksThatHaveMoved(t *testing.T) {
+	const size = 1 << 20
+	m := mounted(t)
+	m.shell(`head -c 1M /dev/urandom > file; truncate -s 2M file`)
+	m.snapshot("create", "s")
+	m.shell(`truncate -s 0 file`)
+	from, to := m.open(".snapshots/s/file", os.O_RDONLY), m.open("file", os.O_WRONLY)
+	copied, err := unix.CopyFileRange(int(from.Fd()), new(int64(0)), int(to.Fd()), new(int64(size)), size, 0)
+	require.NoError(t, err)
+	require.Equal(t, size, copied)
+	require.NoError(t, from.Close())
+	require.NoError(t, to.Close())
+	m.shell(`touch -r .snapshots/s/file file`)
+	require.EqualValues(t, 1, m.restorePath("s", "file").Files)
+	m.shell(`cmp file .snapshots/s/file`)
+}
+
+func TestRestoreNamesTheQuotasThatItEnds(t *testing.T) {
+	m := mounted(t)
+	m.shell(`mkdir -p t/stays`)
+	m.snapshot("create", "s")
+	m.shell(`mkdir -p 't/new/a b'`)
+	m.setQuota("t/stays", "--size", "1M")
+	m.setQuota("t/new/a b", "--size", "1234567", "--files", "7")
+	before := m.quotaRow("directory", "t/new/a b")
+	output := gpufs(t, "snapshot", "restore", m.point, "s", "--path", "t").ok(t)
+	require.NotContains(t, output, "stays")
+	// The printed commands undo the restore and set the quota again.
+	for line := range strings.Lines(output) {
+		if arguments, isCommand := strings.CutPrefix(line, "  gpufs"); isCommand {
+			m.shell(binary + arguments)
+		}
+	}
+	after := m.quotaRow("directory", "t/new/a b")
+	after.ID = before.ID
+	require.Equal(t, before, after)
 }
 
 func TestRestoreOfAPathKeepsToQuotas(t *testing.T) {

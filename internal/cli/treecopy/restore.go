@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/internal/cli/quotas"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 	"github.com/gpufs/gpufs/volume"
@@ -51,12 +52,16 @@ type Restore struct {
 	// Undo names the snapshot that has the state before, if one was taken. Kept has the paths of what was moved aside.
 	Undo string
 	Kept []string
+	// Left has the paths that may differ from the snapshot, and that stay as they are because of other users' files.
+	Left []string
+	// EndedQuotas has the quotas of the directories that were taken away.
+	EndedQuotas []quotas.Named
 
 	top  string // the name of Path
 	plan restorePlan
 	undo undoState
-	// unlocked has the old modes of the caller's own directories that were made writable.
-	unlocked map[string]uint32
+	// adjusted has the old access of the directories that adjustDirectories has changed.
+	adjusted map[string]access
 }
 
 // Run does the restore. After an error, the tree is as it was unless Changed is set. The context has no effect from then on.
@@ -83,9 +88,12 @@ func (r *Restore) Run(ctx context.Context) (err error) {
 	if err := r.stage(ctx); err != nil {
 		return errors.Join(r.withFinalPath(err), r.unstage(), r.dropUndo(context.WithoutCancel(ctx)))
 	}
+	atRisk := r.quotasAtRisk(context.WithoutCancel(ctx))
 	r.Changed = true
 	defer target.CommitMountOf(r.Mountpoint)
-	return r.install()
+	err = r.install()
+	r.EndedQuotas = r.endedQuotas(atRisk)
+	return err
 }
 
 func openRootOfTree(directory string) (root, error) {
@@ -109,7 +117,7 @@ func (p *restorePlan) stagedName(name string) string {
 }
 
 func (r *Restore) stage(ctx context.Context) error {
-	if err := r.unlockDirectories(); err != nil {
+	if err := r.adjustDirectories(); err != nil {
 		return err
 	}
 	if err := r.stageDirectories(ctx); err != nil {
@@ -181,34 +189,12 @@ func (r *Restore) stageFile(ctx context.Context, file stagedFile) error {
 	})
 }
 
-// unlockDirectories makes the caller's own read-only directories within the path writable, if their entries are to change.
-func (r *Restore) unlockDirectories() error {
-	r.unlocked = map[string]uint32{}
-	for _, d := range r.plan.directories {
-		if !r.plan.touched[d.name] || !isOwnAndReadOnly(&d.live) {
-			continue
-		}
-		if err := r.to.chmodDirectory(d.name, d.live.Mode|unix.S_IWUSR); err != nil {
-			return err
-		}
-		r.unlocked[d.name] = d.live.Mode
-	}
-	return nil
-}
-
-func isOwnAndReadOnly(stat *unix.Stat_t) bool {
-	return stat.Uid != 0 && int(stat.Uid) == os.Geteuid() && stat.Mode&unix.S_IWUSR == 0
-}
-
 // unstage removes what stage has made.
 func (r *Restore) unstage() (err error) {
 	for _, s := range r.plan.swaps {
 		err = errors.Join(err, r.to.removeBuilt(s.temporary))
 	}
-	for name, mode := range r.unlocked {
-		err = errors.Join(err, r.to.chmodDirectory(name, mode))
-	}
-	return err
+	return errors.Join(err, r.revertDirectories())
 }
 
 // withFinalPath replaces a temporary name in an error by the name that the user knows.
@@ -273,7 +259,7 @@ func (r *Restore) resetDirectory(d keptDirectory) error {
 		return err
 	}
 	defer closeQuietly(dir)
-	if _, wasUnlocked := r.unlocked[d.name]; !d.differs && !wasUnlocked {
+	if _, wasAdjusted := r.adjusted[d.name]; !d.differs && !wasAdjusted {
 		// Only a directory's owner may set its times. Another user's restore is complete without them.
 		if err := d.want.times.apply(dir); !isAny(err, unix.EPERM) {
 			return err

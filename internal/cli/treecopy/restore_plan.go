@@ -18,6 +18,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/cli/fileflags"
 	"github.com/gpufs/gpufs/internal/control/inquiry"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -35,6 +36,8 @@ type restorePlan struct {
 	touched     map[string]bool
 	// losesState says that the restore replaces or removes something, and does not only add.
 	losesState bool
+	// losesDirectory says that a directory is among those.
+	losesDirectory bool
 
 	links *linkGroups[struct{}]
 	// intact has the live inodes with several names that have been found to equal a file of the snapshot.
@@ -59,7 +62,9 @@ type keptDirectory struct {
 	name string
 	live unix.Stat_t
 	want attributes
-	// differs says that some attribute other than the times has changed.
+	// liveACL is nil if the live directory has no access ACL.
+	liveACL []byte
+	// differs says that some attribute other than the times has changed, and is to be restored.
 	differs bool
 }
 
@@ -112,6 +117,9 @@ func (r *Restore) planParents(name string) error {
 	case err != nil:
 		return err
 	case live == nil:
+		if old, err := r.from.stat(name); err == nil && isOthers(&old) {
+			return r.othersError(name)
+		}
 		r.planNewDirectory(name)
 	case !isDirectory(live):
 		return fmt.Errorf("%s is no longer a directory; move it away, or restore that path instead", r.to.path(name))
@@ -126,10 +134,10 @@ func (r *Restore) planParents(name string) error {
 	return nil
 }
 
-// wouldExpose reports whether another user's directory has taken the name of a private one. If root restored files into it, that
+// wouldExpose reports whether another user's directory has taken the name of a private one. If files were restored into it, that
 // user could read those that only the old directory has kept private.
 func (r *Restore) wouldExpose(name string, live *unix.Stat_t) bool {
-	if os.Geteuid() != 0 || live.Uid == 0 {
+	if live.Uid == 0 || int(live.Uid) == os.Geteuid() {
 		return false
 	}
 	old, err := r.from.stat(name)
@@ -182,12 +190,27 @@ func (r *Restore) planEntry(ctx context.Context, name string) error {
 		r.plan.links.add(fileID{old.Dev, old.Ino}, linksOf(&old), name, struct{}{})
 		return r.plan.failure
 	}
+	live, err := r.liveStat(name)
+	if err != nil {
+		return err
+	}
+	stays := live != nil && isDirectory(live) && !r.wouldExpose(name, live)
+	shared := isOthers(&old) || isOthers(live)
+	if stays && shared && r.isClosed(name) || !stays && (shared || r.holdsOthers(name, live)) {
+		return r.leave(name)
+	}
 	entries, err := r.from.list(name)
 	if err != nil {
 		return err
 	}
 	slices.Sort(entries)
-	if err := r.planDirectory(name, entries); err != nil {
+	if stays {
+		err = r.planKeptDirectory(name, live, entries, shared)
+	} else {
+		r.planNewDirectory(name)
+		err = r.planDisplacing(name, live)
+	}
+	if err != nil {
 		return err
 	}
 	for _, entry := range entries {
@@ -198,30 +221,27 @@ func (r *Restore) planEntry(ctx context.Context, name string) error {
 	return nil
 }
 
-// planDirectory takes the sorted entries that a directory has in the snapshot.
-func (r *Restore) planDirectory(name string, entries []string) error {
+// planKeptDirectory takes the sorted entries that a directory has in the snapshot. A shared directory is or was another user's, and
+// keeps its attributes.
+func (r *Restore) planKeptDirectory(name string, live *unix.Stat_t, entries []string, shared bool) error {
 	p := &r.plan
-	live, err := r.liveStat(name)
-	if err != nil {
-		return err
-	}
-	if live == nil || !isDirectory(live) || r.wouldExpose(name, live) {
-		r.planNewDirectory(name)
-		return r.planDisplacing(name, live)
-	}
 	r.to.pinned[name] = live.Ino
 	d := keptDirectory{name: name, live: *live}
-	err = r.withBoth(name, func(old, current *os.File) (err error) {
+	err := r.withBoth(name, func(old, current *os.File) (err error) {
 		d.want, _, err = readAttributes(old)
 		if err != nil {
 			return err
 		}
 		has, _, err := readAttributes(current)
-		d.differs = !has.equalsExceptTimes(d.want)
+		d.differs, d.liveACL = !has.equalsExceptTimes(d.want), has.xattrs[accessACL]
 		return err
 	})
 	if err != nil {
 		return err
+	}
+	if d.differs && shared {
+		d.differs = false
+		r.Left = append(r.Left, r.to.path(name))
 	}
 	if d.differs {
 		r.Restored++
@@ -246,6 +266,10 @@ func (r *Restore) planExtras(directory string, entries []string) error {
 			continue
 		}
 		live, err := r.liveStat(name)
+		if err == nil && r.holdsOthers(name, live) {
+			r.Left = append(r.Left, r.to.path(name))
+			continue
+		}
 		if err == nil {
 			err = r.planDisplacing(name, live)
 		}
@@ -260,8 +284,12 @@ func (r *Restore) planExtras(directory string, entries []string) error {
 
 // planFile takes all the names that a file of the snapshot has within the path. If one of them still leads to an equal
 // file, that file stays, and the others become links to it.
-func (r *Restore) planFile(names []string) (err error) {
+func (r *Restore) planFile(names []string) error {
 	file := stagedFile{original: names[0]}
+	old, err := r.from.stat(names[0])
+	if err != nil {
+		return err
+	}
 	live := make([]*unix.Stat_t, len(names))
 	for i, name := range names {
 		live[i], err = r.liveStat(name)
@@ -278,6 +306,12 @@ func (r *Restore) planFile(names []string) (err error) {
 	}
 	for i, name := range names {
 		if live[i] != nil && live[i].Ino == file.intact {
+			continue
+		}
+		if isOthers(&old) || r.holdsOthers(name, live[i]) {
+			if err := r.leave(name); err != nil {
+				return err
+			}
 			continue
 		}
 		if err := r.planDisplacing(name, live[i]); err != nil {
@@ -298,14 +332,10 @@ func (r *Restore) planDisplacing(name string, live *unix.Stat_t) error {
 		return nil
 	}
 	r.plan.losesState = true
+	r.plan.losesDirectory = r.plan.losesDirectory || isDirectory(live)
 	for _, point := range r.plan.mounts {
 		if strings.HasPrefix(point, r.to.path(name)+"/") {
 			return fmt.Errorf("%s would be taken away, and something is mounted on %s; unmount that first", r.to.path(name), point)
-		}
-	}
-	if user := uint32(os.Geteuid()); user != 0 && user != live.Uid {
-		if dir, err := r.to.stat(path.Dir(name)); err == nil && dir.Mode&unix.S_ISVTX != 0 && dir.Uid != user {
-			return pathError("replace", r.to.path(name), unix.EPERM)
 		}
 	}
 	return r.to.checkFlags("replace", name, name, fileflags.ForbidChanging)
@@ -329,7 +359,7 @@ func (r *Restore) withBoth(name string, use func(old, current *os.File) error) e
 	})
 }
 
-// isUnchanged reports whether a live file is known to equal the snapshot's. It reads no data, but compares the blocks' ids.
+// isUnchanged reports whether a live file is known to equal the snapshot's. It reads no data, but compares the lists of blocks.
 func (r *Restore) isUnchanged(name string) (unchanged bool) {
 	// A file that cannot be compared counts as changed. Copying it then meets the same error.
 	_ = r.withBoth(name, func(old, current *os.File) error {
@@ -368,12 +398,14 @@ func (a attributes) equalsExceptTimes(b attributes) bool {
 
 var blockListSeed = maphash.MakeSeed()
 
-// hashOfBlocks hashes the ids of a regular file's committed blocks.
+// hashOfBlocks hashes the ids, offsets and lengths of a regular file's committed blocks.
 func (t tree) hashOfBlocks(name string) (uint64, error) {
 	var hash maphash.Hash
 	hash.SetSeed(blockListSeed)
 	err := t.at("read", name, func(dir int, base string) error {
-		return inquiry.Blocks(procPathOf(dir)+"/"+base, func(b volume.BlockInfo) { maphash.WriteComparable(&hash, b.ID) })
+		return inquiry.BlockDetails(procPathOf(dir)+"/"+base, func(b private.BlockDetail) {
+			maphash.WriteComparable(&hash, [...]uint64{b.ID, uint64(b.Offset), uint64(b.PlainSize)})
+		})
 	})
 	return hash.Sum64(), err
 }

@@ -59,6 +59,28 @@ func TestRestoreLeavesADirectoryThatTakesAKeptName(t *testing.T) {
 	require.Equal(t, "700\nextra\n", shellIn(t, directory, `cd live/t/d; stat -c %a .; ls -A`))
 }
 
+func TestRestoreNarrowsADirectoryBeforeItClonesIntoIt(t *testing.T) {
+	cases := map[string]string{"chmod 750 old/t": "750"}
+	if os.Geteuid() == 0 {
+		cases["chmod 750 old/t; chgrp 123 live/t"] = "700"
+		cases["chmod 700 old/t; chown 123 old/t"] = "700"
+		cases["setfacl -m u:123:- old/t"] = "700"
+	}
+	for change, mode := range cases {
+		r, directory := restoreOf(t, "t", "chmod 755 {old,live}/t; mkdir {old,live}/t/d; touch old/t/d/file; "+change)
+		modeOf := func(tree string) string { return shellIn(t, directory, "stat -c %a "+tree+"/t") }
+		require.NoError(t, r.makePlan(t.Context()))
+		require.NoError(t, r.stage(t.Context()))
+		require.Equal(t, mode+"\n", modeOf("live"), change)
+		require.NoError(t, r.unstage())
+		require.Equal(t, "755\n", modeOf("live"), change)
+		require.NoError(t, r.makePlan(t.Context()))
+		require.NoError(t, r.stage(t.Context()))
+		require.NoError(t, r.install())
+		require.Equal(t, modeOf("old"), modeOf("live"), change)
+	}
+}
+
 func TestUnstagingRemovesReadOnlyDirectories(t *testing.T) {
 	r, directory := restoreOf(t, "t", "mkdir -p old/t/d/e; touch old/t/d/e/file; ln -s d old/t/link; chmod 555 old/t/d/e")
 	defer shellIn(t, directory, "chmod 755 old/t/d/e")
