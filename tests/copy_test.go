@@ -82,7 +82,7 @@ func TestCopyDestroysNothing(t *testing.T) {
 		require.Contains(t, result.stderr, why)
 	}
 	refused(source.point, other.store, "it has other files")
-	refused(older.store, backup.store, "it is newer")
+	refused(older.store, backup.store, "it is newer (either the source has gone back to an earlier state, or another store")
 	refused(source.path("d"), backup.store, "only a whole store")
 	refused(source.point, source.store, "is the source")
 	refused(backup.store, source.store, "in use by pid")
@@ -97,6 +97,25 @@ func TestCopyDestroysNothing(t *testing.T) {
 	refused(source.point, backup.store, "changes of its own")
 	source.unmount()
 	refused(backup.store, source.store, "changes of its own")
+}
+
+func TestAFullTargetNamesTheSnapshotWhoseDeletionMakesRoom(t *testing.T) {
+	source, backup := mounted(t), unmounted(t)
+	source.shell(`head -c 24M /dev/urandom > old`)
+	source.snapshot("create", "stale")
+	source.shell(`rm old; echo 1 > small`)
+	source.snapshot("create", "current")
+	source.backUpTo(backup, "--keep", "2")
+	gpufs(t, "set", backup.store, "max_size=32M").ok(t)
+	source.snapshot("delete", "stale")
+	source.shell(`head -c 15M /dev/urandom > new`)
+	require.Contains(t, source.run("copy", source.point, backup.store).stderr, "snapshots that the source no longer has (such as stale)")
+
+	backup.start().run("snapshot", "delete", backup.point, "stale", "current").ok(t)
+	backup.unmount()
+	source.backUpTo(backup)
+	backup.mount()
+	require.Equal(t, "1\n", backup.shell(`cmp new `+source.path("new")+` && cat .snapshots/current/small`))
 }
 
 func TestInterruptedCopyKeepsTheOldStateAndResumes(t *testing.T) {

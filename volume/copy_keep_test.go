@@ -218,6 +218,14 @@ func TestKeptCopiesAgreeWithTheModel(t *testing.T) {
 					delete(want, again.Keeping.Copies[0])
 					first.copies = first.copies[1:]
 				}
+				// The next copy brings back those that the source still has.
+				for _, s := range w.kept {
+					if r.IntN(2) == 0 {
+						_, err := first.DeleteSnapshot(s.name, nil)
+						require.NoError(t, err)
+						delete(want, s.name)
+					}
+				}
 				require.NoError(t, errors.Join(first.resume(), first.Compact()))
 				first.close()
 			}

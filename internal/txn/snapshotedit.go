@@ -71,16 +71,15 @@ func (e *Edit) addSnapshot(record index.Snapshot) *Snapshot {
 
 // DeleteSnapshots removes some snapshots from the list, and skips those that are not in it. Their records stay in the history
 // table, and the totals say that a sweep is due to drop them.
+//
+// A backup stays an unchanged copy, since it gains nothing that a later copy could destroy. That copy compares all records, so it
+// brings back a snapshot that the source still has.
 func (e *Edit) DeleteSnapshots(doomed Snapshots) {
 	isDoomed := doomed.commits()
 	e.state.Snapshots = slices.DeleteFunc(slices.Clone(e.state.Snapshots), func(s *Snapshot) bool {
 		if isDoomed[s.Commit] {
 			s.Deleted.Store(true)
 			e.batch.DeleteSnapshot(s.Snapshot)
-		}
-		// A backup may lose a kept copy, to free space, and still be updated.
-		if isDoomed[s.Commit] && s.Kind != index.KeptCopy {
-			e.markDiverged()
 		}
 		return isDoomed[s.Commit]
 	})

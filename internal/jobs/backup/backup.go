@@ -18,6 +18,8 @@ package backup
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -143,9 +145,17 @@ func Copy(ctx context.Context, source *txn.Manager, to *store.Store, targetOptio
 
 func (c *copier) explainFull() error {
 	const problem = "the target's disk is full, and the target is as it was; it needs room for the new blocks beside the old ones, so "
+	// Deleting a snapshot that the source still has would not help, since the next run would copy it again.
+	var deletable []string
+	if stale := c.Keeping.RemovedSnapshots; len(stale) > 0 {
+		deletable = append(deletable, fmt.Sprintf("snapshots that the source no longer has (such as %s)", stale[0]))
+	}
 	if len(c.Keeping.Copies)+len(c.Keeping.Expired) > len(c.Keeping.Added) {
-		return errors.New(problem + "free space there, raise its max_size, or mount it and delete kept copies with gpufs snapshot delete; " +
-			"then run this again")
+		deletable = append(deletable, "kept copies")
+	}
+	if len(deletable) > 0 {
+		return fmt.Errorf(problem+"free space there, raise its max_size, or mount it and delete %s with gpufs snapshot delete, "+
+			"whose --dry-run says how much that frees; then unmount it, and run this again", strings.Join(deletable, " or "))
 	}
 	return errors.New(problem + "free space there or raise its max_size, and run this again")
 }

@@ -16,7 +16,11 @@ import (
 // ErrNotItsCopy is the error for a target that has something which a copy would destroy.
 var ErrNotItsCopy = errors.New("the target is not an unchanged copy of the source")
 
-var errDiverged = fmt.Errorf("%w: it has changes that the source has lost or never had", ErrNotItsCopy)
+// whyAhead lists the ways in which a target gets ahead of its source.
+const whyAhead = "either the source has gone back to an earlier state, or another store, such as one that was restored from " +
+	"this backup, has since been copied to it"
+
+var errDiverged = fmt.Errorf("%w: it has changes that the source has lost or never had (%s)", ErrNotItsCopy, whyAhead)
 
 // openTarget opens the target, makes sure that it may be overwritten, and repairs its index and its log from each other.
 func (c *copier) openTarget(ctx context.Context, to *store.Store, options txn.Options) (err error) {
@@ -94,7 +98,7 @@ func (c *copier) checkTarget() error {
 	case state.CopyOf == 0:
 		return fmt.Errorf("%w: it has changes of its own", ErrNotItsCopy)
 	case state.CopyOf > source.Generation():
-		return fmt.Errorf("%w: it is newer", ErrNotItsCopy)
+		return fmt.Errorf("%w: it is newer (%s)", ErrNotItsCopy, whyAhead)
 	}
 	return c.checkAncestry()
 }
