@@ -161,6 +161,33 @@ func TestAnOldStoreSaysThatQuotasNeedTheirFeature(t *testing.T) {
 	require.Contains(t, m.setQuota("", "--size=1M"), "has 1000 B and 1 file")
 }
 
+func TestARestoreWarnsOfTheQuotasThatItChanges(t *testing.T) {
+	m := mounted(t)
+	m.shell(`mkdir limited free same`)
+	m.setQuota("limited", "--size", "10M")
+	m.setQuota("same", "--size", "10M")
+	m.snapshot("create", "s")
+	m.shell(`rmdir limited free; mkdir limited free new`)
+	for _, name := range []string{"limited", "free", "same", "new"} {
+		m.setQuota(name, "--size", "50M")
+	}
+	result := m.run("snapshot", "restore", m.point, "s")
+	require.Zero(t, result.status, result.stderr)
+	require.Contains(t, result.stderr, m.path("limited")+" is back with the quota")
+	require.Contains(t, result.stderr, m.path("free")+" is now an earlier directory")
+	require.Equal(t, 2, strings.Count(result.stderr, "warning"), result.stderr)
+	require.EqualValues(t, 10<<20, *m.quotaRow("directory", "limited").LimitBytes)
+	require.EqualValues(t, 50<<20, *m.quotaRow("directory", "same").LimitBytes)
+}
+
+func TestAMountOfASnapshotListsNoQuotas(t *testing.T) {
+	m := mounted(t)
+	m.snapshot("create", "s")
+	m.unmount()
+	gpufs(t, "mount", m.store, m.point, "-o", "snapshot=s").ok(t)
+	require.Contains(t, m.run("quota", "list", m.point).stderr, "quotas count only the live files")
+}
+
 func TestDFShowsADirectorysQuota(t *testing.T) {
 	m := mounted(t, "engine=cpu", "max_size=200M")
 	m.shell(`mkdir -p team/member/deep huge free; yes | head -c 1M > team/member/deep/file; yes | head -c 6M > team/file`)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gpufs/gpufs/internal/cli/quotas"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/usage"
@@ -47,6 +48,7 @@ func snapshotRestoreCommand() *cobra.Command {
 }
 
 func restoreSnapshot(ctx context.Context, a snapshotArgs) error {
+	warnOfQuotas := quotas.WatchRestore(ctx, a.target)
 	bar := progressBar{label: "restoring", unit: "record"}
 	restored, err := a.target.Restore(ctx, a.name, bar.update)
 	bar.erase()
@@ -59,6 +61,7 @@ func restoreSnapshot(ctx context.Context, a snapshotArgs) error {
 	} else {
 		fmt.Printf("Restored %s. The state before is kept as the snapshot %s.\n", human.Escape(result.Name), result.Undo)
 	}
+	warnOfQuotas()
 	if restored.UndoLoss != "" {
 		loss := fmt.Errorf("the snapshot %s is incomplete: in %s, %s", result.Undo, a.target.Mountpoint(), restored.UndoLoss)
 		return errors.Join(err, target.MarkLoss(loss))

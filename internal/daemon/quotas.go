@@ -89,6 +89,10 @@ func (d *daemon) listQuotas(c volumeCall, _ api.None) (api.QuotaList, error) {
 	if err := d.requireQuotas(v); err != nil {
 		return api.QuotaList{}, err
 	}
+	if name := d.config.Options.Snapshot; name != "" {
+		return api.QuotaList{}, api.Errorf(api.CodeFailed, "this mount shows the snapshot %s, and quotas count only the live files; "+
+			"use gpufs du here, or list the quotas on a mount without snapshot=", name)
+	}
 	quotas, err := v.ListQuotas()
 	if err != nil {
 		return api.QuotaList{}, err
@@ -113,14 +117,14 @@ func (c volumeCall) isCallers(key quota.Key) bool {
 		private.VolumeOf(c.volume).MayList(private.User{UID: c.Caller.UID, Groups: c.Caller.Groups}, private.Ino(key.ID))
 }
 
-// quotasForMetrics returns nothing if the daemon is not serving, or if its store has no quotas.
+// quotasForMetrics returns nothing if the daemon is not serving, if its store has no quotas, or if it shows a snapshot.
 func (d *daemon) quotasForMetrics() (found metrics.Quotas, err error) {
 	if d.lifecycle.acquire(statusUser) != serving {
 		return found, nil
 	}
 	defer d.lifecycle.release(statusUser)
 	v := private.VolumeOf(d.volume)
-	if !v.Features().Has(features.Quotas) {
+	if !v.Features().Has(features.Quotas) || d.config.Options.Snapshot != "" {
 		return found, nil
 	}
 	all, err := v.ListQuotas()
