@@ -158,6 +158,8 @@ func TestSnapshotsAreDeletedTogether(t *testing.T) {
 		require.NotZero(t, result.status, line)
 		require.Contains(t, result.stderr, says, line)
 	}
+	m.shell(`mkdir part`)
+	require.Contains(t, gpufs(t, "snapshot", "prune", m.path("part"), "--keep-last", "0").stderr, "name the mountpoint "+m.point)
 	require.Equal(t, "a\nb\nc\nd\ne\n", m.shell(`ls .snapshots/*/ >/dev/null; ls .snapshots`))
 
 	require.Equal(t, retentionResult{Names: []string{"b", "a"}, Freed: size}, retain(t, "delete", m.point, "b", "a", "b"))

@@ -160,6 +160,7 @@ func TestLowSpaceDropsNoMoreSnapshotsThanHelp(t *testing.T) {
 	require.Empty(t, runWith(free()-size))
 	require.Empty(t, runWith(1<<40), "the snapshots hold next to nothing of that")
 	require.False(t, r.private().ScheduleIsDue(atHour(5).Add(time.Second)), "a search that cannot help is not repeated at once")
+	require.ErrorContains(t, r.private().Schedule().Problem, "min_free asks for 1.0 TiB")
 
 	minFree := free() + size*3/2
 	require.Equal(t, []string{autoName(0), autoName(1)}, runWith(minFree))
@@ -172,6 +173,25 @@ func TestLowSpaceDropsNoMoreSnapshotsThanHelp(t *testing.T) {
 	require.Len(t, r.tick(atHour(5).Add(3*time.Minute)).Names, 3)
 	require.Equal(t, []string{"mine", autoName(5)}, r.private().SnapshotNames())
 	r.requireClean()
+}
+
+func TestAnUnmetMinFreeIsAProblemUntilSpaceIsFreed(t *testing.T) {
+	const size = 1 << 20
+	r := scheduledRig(t, "hourly=2")
+	r.tick(atHour(0))
+	r.put("large", sample.Random.Make(1, 4*size))
+	require.NoError(t, r.Compact())
+	usage, err := r.Usage()
+	require.NoError(t, err)
+	require.NoError(t, r.private().ChangeSchedule(fmt.Sprint("min_free=", usage.FreeBytes+2*size)))
+	r.tick(atHour(0).Add(time.Second))
+	require.ErrorContains(t, r.private().Schedule().Problem, "lower min_free")
+
+	require.NoError(t, r.Remove(Root, "large", false))
+	require.NoError(t, r.Compact())
+	r.tick(atHour(0).Add(2 * time.Second))
+	require.NoError(t, r.private().Schedule().Problem)
+	require.False(t, r.private().ScheduleIsDue(atHour(0).Add(3*time.Second)))
 }
 
 func TestScheduleReportsAFullDiskAndGoesOn(t *testing.T) {

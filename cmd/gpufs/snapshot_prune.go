@@ -64,6 +64,11 @@ func pruneSnapshots(ctx context.Context, a snapshotArgs, args api.PruneArgs) err
 	if err := checkMayDelete(a.target, args.DryRun); err != nil {
 		return err
 	}
+	// A user who names a part of the volume means only that part, and would lose the history of all the rest.
+	if t := a.target; t.Path != t.Mount.Point || t.Mount.Subtree {
+		return fmt.Errorf("snapshots cover the whole volume, and %s is only a part of it; to prune them, name the mountpoint %s",
+			t.Path, t.Mountpoint())
+	}
 	bar := progressBar{label: "freeing", unit: "record"}
 	deletion, _, err := target.Do(ctx, a.target.Daemon, api.PruneSnapshots, args, bar.update)
 	bar.erase()

@@ -47,7 +47,8 @@ type Schedule struct {
 	MinFreePercent int64 `json:"min_free_percent"`
 	// Last is the time of the newest scheduled snapshot.
 	Last time.Time `json:"last,omitzero"`
-	// Paused says why this mount does not run the schedule, and Problem why its last run has failed. Either may be empty.
+	// Paused says why this mount does not run the schedule, and Problem why its last run has failed or could not restore
+	// min_free. Either may be empty.
 	Paused  Text `json:"paused"`
 	Problem Text `json:"problem"`
 }

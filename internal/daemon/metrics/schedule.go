@@ -8,6 +8,6 @@ func (p *page) addSchedule(s api.Schedule) {
 		last = s.Last.Unix()
 	}
 	p.flag("schedule_active", "1 if this mount runs a snapshot schedule.", s.Hourly+s.Daily+s.Weekly > 0 && s.Paused == "")
-	p.flag("schedule_failing", "1 if the last run of the snapshot schedule has failed.", s.Problem != "")
+	p.flag("schedule_failing", "1 if the last run of the snapshot schedule has failed, or could not restore min_free.", s.Problem != "")
 	p.gauge("last_scheduled_snapshot_timestamp_seconds", "Unix time of the newest scheduled snapshot, or 0. It stays while no file changes.", last)
 }

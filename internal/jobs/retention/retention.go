@@ -9,6 +9,7 @@
 package retention
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,6 +47,8 @@ type Job struct {
 	// No run is due before retryAt, and none for low space before spaceRetryAt.
 	retryAt, spaceRetryAt time.Time
 	problem               error // of the last run
+	// shortage is why the last run could not restore min_free, or nil.
+	shortage error
 }
 
 // New returns the job of a volume.
@@ -74,7 +77,7 @@ type Status struct {
 	Last time.Time
 	// InCopy means that the schedule does nothing, because the store is an unchanged copy that must stay equal to its source.
 	InCopy bool
-	// Problem is why the last run has failed, or nil.
+	// Problem is why the last run has failed or could not restore min_free, or nil.
 	Problem error
 }
 
@@ -89,7 +92,7 @@ func (j *Job) Status() Status {
 	if s.IsOn() {
 		j.mu.Lock()
 		defer j.mu.Unlock()
-		status.Problem = j.problem
+		status.Problem = cmp.Or(j.problem, j.shortage)
 	}
 	return status
 }
@@ -141,7 +144,7 @@ func (j *Job) Change(ctx context.Context, change string) error {
 		text = s.String()
 	}
 	j.mu.Lock()
-	j.checked, j.retryAt, j.spaceRetryAt, j.problem = time.Time{}, time.Time{}, time.Time{}, nil
+	j.checked, j.retryAt, j.spaceRetryAt, j.problem, j.shortage = time.Time{}, time.Time{}, time.Time{}, nil, nil
 	j.mu.Unlock()
 	return j.txn.Commit(ctx, func(e *txn.Edit) error {
 		e.SetSetting(scheduleSetting, text)
@@ -162,7 +165,7 @@ func (j *Job) IsDue(now time.Time) bool {
 	}
 	j.mu.Lock()
 	checked, retryAt, spaceRetryAt := j.checked, j.retryAt, j.spaceRetryAt
-	failed := j.problem != nil
+	failed, wasShort := j.problem != nil, j.shortage != nil
 	j.mu.Unlock()
 	if now.Before(retryAt) {
 		return false
@@ -171,7 +174,11 @@ func (j *Job) IsDue(now time.Time) bool {
 		return true
 	}
 	missing, _, err := j.missingSpace(s)
-	return err == nil && missing > 0 && !now.Before(spaceRetryAt)
+	if err == nil && missing <= 0 {
+		// A run must note that the shortage is over.
+		return wasShort
+	}
+	return err == nil && !now.Before(spaceRetryAt)
 }
 
 // MayTake reports whether Run may take a snapshot, rather than only delete some. It is as cheap as IsDue.
@@ -214,6 +221,7 @@ func (j *Job) Run(ctx context.Context, now time.Time) (o Outcome, err error) {
 		return o, err
 	}
 	j.noteRun(now, o, err)
+	j.noteShortage(o.Schedule, now)
 	return o, err
 }
 

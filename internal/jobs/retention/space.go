@@ -2,6 +2,7 @@ package retention
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -52,6 +53,30 @@ func (j *Job) dropForSpace(ctx context.Context, s schedule.Schedule, now time.Ti
 	j.txn.Logger().Warn("free space fell below min_free, so the oldest scheduled snapshots were deleted",
 		"count", len(doomed), "through", doomed[len(doomed)-1].Name, "freed", human.Bytes(d.FreedBytes-freedBefore))
 	return j.txn.Explain(j.txn.Claims.MakeRoom(ctx))
+}
+
+// noteShortage records whether a run has left min_free unmet, with no snapshot worth deleting. It logs when that begins and ends.
+func (j *Job) noteShortage(s schedule.Schedule, now time.Time) {
+	missing, minFree, err := j.missingSpace(s)
+	if err != nil {
+		// The run has met and reported this error too.
+		return
+	}
+	j.mu.Lock()
+	var shortage error
+	if missing > 0 && now.Before(j.spaceRetryAt) {
+		shortage = fmt.Errorf("min_free asks for %s, but only %s is free, and deleting older scheduled snapshots cannot restore it; "+
+			"delete files or other snapshots, or lower min_free", human.Bytes(minFree), human.Bytes(minFree-missing))
+	}
+	wasShort := j.shortage != nil
+	j.shortage = shortage
+	j.mu.Unlock()
+	switch {
+	case shortage != nil && !wasShort:
+		j.txn.Logger().Warn(shortage.Error())
+	case missing <= 0 && wasShort:
+		j.txn.Logger().Info("min_free is met again")
+	}
 }
 
 // enoughForSpace adds to the snapshots that are doomed already the fewest of the oldest others that restore min_free. It never
