@@ -1,6 +1,9 @@
 package volume
 
-import "github.com/gpufs/gpufs/internal/private"
+import (
+	"github.com/gpufs/gpufs/internal/crypt"
+	"github.com/gpufs/gpufs/internal/private"
+)
 
 // These types carry the methods that are not part of the public API. Package private documents them, and says how to add one.
 type (
@@ -14,6 +17,7 @@ func (f *File) private() privateFile     { return privateFile{f} }
 func (m *Memory) private() privateMemory { return privateMemory{m} }
 
 func init() {
+	private.SetKeys = func(s interface{ Limit(int64, func() int64) error }, keys *crypt.Keyring) { s.(*Store).keys = keys }
 	private.VolumeOf = func(v interface{ Freeze() error }) private.Volume { return v.(*Volume).private() }
 	private.FileOf = func(f interface{ NextHole(int64) (int64, error) }) private.File { return f.(*File).private() }
 	private.MemoryOf = func(m interface{ BlockBuffers() []byte }) private.Memory { return m.(*Memory).private() }

@@ -8,6 +8,7 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
+	"github.com/gpufs/gpufs/internal/crypt"
 	"github.com/gpufs/gpufs/internal/kept"
 	"github.com/gpufs/gpufs/internal/store"
 )
@@ -30,6 +31,7 @@ type Store struct {
 	indexRoom  *index.Room
 	capped     *blockstore.Capped
 	unlimited  blockstore.Disk
+	keys       *crypt.Keyring
 }
 
 // StoreIn describes a store in a local folder.
@@ -67,6 +69,7 @@ func (s *Store) internal() *store.Store {
 	converted := &store.Store{
 		Properties: store.PropertiesOf(s.Disk), Disk: s.Disk, Unlimited: cmp.Or(s.unlimited, s.Disk), Superblock: s.Superblock,
 		Reserved: s.Reserved, IndexPath: s.IndexPath, PrivateIndex: s.PrivateIndex, TookOver: s.TookOver, Cap: s.capped,
+		Keys: s.keys,
 	}
 	if s.otherBytes != nil {
 		converted.OtherBytes = *s.otherBytes

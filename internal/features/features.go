@@ -5,7 +5,7 @@
 // in its superblock and in its log. These rules keep every binary safe with every store:
 //
 //   - A store with no features is exactly what the first release reads and writes.
-//   - A new store has all features. An existing store gets one only when a user asks for it, and never loses one.
+//   - A new store has all features but Encryption. An existing store gets one only when a user asks for it, and never loses one.
 //   - A feature is durable in the superblock, and then in the log, before anything uses it. Enabling is finished by the
 //     next writer if a crash interrupts it, and is safe to repeat.
 //   - The list holds each feature's name and class beside its bit, so a binary can name a feature that it does not know.
@@ -73,6 +73,9 @@ var Retention = Feature{Bit: 6, Class: ReadCompatible, Name: "retention"}
 // ChangeLists indexes the history by commit, and lets an inode say where its name is. A reader can ignore both.
 var ChangeLists = Feature{Bit: 5, Class: ReadCompatible, Name: "change-lists"}
 
+// Encryption seals the payloads, the log and the index. A store has it from its creation, or never.
+var Encryption = Feature{Bit: 7, Class: Incompatible, Name: "encryption"}
+
 // known has the features of this binary, and what each gives a user.
 var known = map[Feature]string{
 	FileFlags:   "immutable and append-only files (chattr +i and +a)",
@@ -82,6 +85,7 @@ var known = map[Feature]string{
 	IntentLog:   "a faster fsync after small writes, in a folder",
 	ChangeLists: "comparing and deleting snapshots in time that grows only with the changes",
 	Retention:   "scheduled snapshots (gpufs snapshot schedule) and backups that keep earlier copies (gpufs copy --keep)",
+	Encryption:  "contents, names and attributes that only a key can read (-o encrypt)",
 }
 
 // Known reports whether this binary implements the feature.
@@ -102,14 +106,21 @@ func (f Feature) String() string {
 	return f.Name
 }
 
-// All returns the features of this binary, which a new store gets.
-func All() Set {
+// All returns the features that every new store gets, and that an older store can be given.
+func All() Set { return Implemented().Without(Of(Encryption)) }
+
+// Implemented returns the features of this binary.
+func Implemented() Set {
 	var all Set
 	for f := range known {
 		all = all.Union(Of(f))
 	}
 	return all
 }
+
+// ErrEncryptionIsFixed is the answer to an attempt to encrypt an existing store.
+var ErrEncryptionIsFixed = errors.New("only a new store can be encrypted; " +
+	"make an encrypted copy with gpufs copy STORE NEW_STORE --to-key-file FILE")
 
 // Parse reads a list of names that a user typed, separated by commas, or the word "all". It ignores letter case, and takes
 // a space or an underscore in a name for a hyphen.
@@ -120,6 +131,9 @@ func Parse(typed string) (Set, error) {
 		name := strings.Join(strings.Fields(strings.ToLower(strings.ReplaceAll(item, "_", " "))), "-")
 		if name == "" {
 			continue
+		}
+		if name == Encryption.Name {
+			return Set{}, ErrEncryptionIsFixed
 		}
 		named := All().filter(func(f Feature) bool { return name == "all" || name == f.Name })
 		if named.Empty() {

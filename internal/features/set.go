@@ -88,7 +88,7 @@ func (s Set) Union(other Set) Set { return Of(append(s.List(), other.List()...).
 func (s Set) Without(other Set) Set { return s.filter(func(f Feature) bool { return !other.Has(f) }) }
 
 // Unknown returns the features that this binary does not implement.
-func (s Set) Unknown() Set { return s.Without(All()) }
+func (s Set) Unknown() Set { return s.Without(Implemented()) }
 
 func (s Set) filter(keep func(Feature) bool) Set {
 	return Of(slices.DeleteFunc(s.List(), func(f Feature) bool { return !keep(f) })...)
@@ -124,12 +124,13 @@ func (e *MissingError) Error() string {
 }
 
 // CheckCopy returns an error unless this binary can copy a store with the source's features to one with the target's. A copy
-// never adds a feature to an existing target, since that could lock an older gpufs out of the backup.
+// never adds a feature to an existing target, since that could lock an older gpufs out of the backup. Each of the two
+// stores may be encrypted or plain.
 func CheckCopy(source, target Set) error {
 	if err := source.CheckKnown(); err != nil {
 		return err
 	}
-	if missing := source.Without(target); !missing.Empty() {
+	if missing := source.Without(target).Without(Of(Encryption)); !missing.Empty() {
 		return &MissingError{missing}
 	}
 	return nil

@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/crypt"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/store/bucket"
 	"github.com/gpufs/gpufs/internal/sys/storefile"
@@ -42,6 +43,8 @@ type Opened struct {
 	Location   Location
 	Disk       blockstore.Disk
 	Superblock blockstore.Superblock
+	// Keys is set once an encrypted store has been unlocked.
+	Keys *crypt.Keyring
 	// PrivateIndexPath is where this process keeps an index of its own. It is empty if the store's own index is used.
 	PrivateIndexPath string
 	// TookOver is set if the previous writer may still be running.

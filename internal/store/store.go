@@ -12,6 +12,8 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/crypt"
+	"github.com/gpufs/gpufs/internal/features"
 )
 
 // Properties are the ways in which stores differ.
@@ -39,6 +41,8 @@ type Store struct {
 	// Disk enforces MaxSize. Unlimited is the disk below it, or the same disk if there is no limit.
 	Disk, Unlimited blockstore.Disk
 	Superblock      blockstore.Superblock
+	// Keys is nil unless the store is encrypted.
+	Keys *crypt.Keyring
 	// Reserved is the size of the reserve file when the store was opened.
 	Reserved  int64
 	IndexPath string
@@ -54,6 +58,17 @@ type Store struct {
 	IndexRoom index.Room
 	// OtherBytes returns the space that the index file and the daemon's log take. It may be nil.
 	OtherBytes func() int64
+}
+
+// CheckKeys returns an error unless the store has keys exactly if it is encrypted.
+func (s *Store) CheckKeys() error {
+	switch encrypted := features.Set(s.Superblock.Features).Has(features.Encryption); {
+	case encrypted && s.Keys == nil:
+		return errors.New("the store is encrypted, and has not been unlocked; open it with the gpufs command and its key")
+	case !encrypted && s.Keys != nil:
+		return errors.New("the store is not encrypted, so it takes no key")
+	}
+	return nil
 }
 
 // MaxSize returns the limit on the store's size in bytes, which can change at any time. Zero means no limit.

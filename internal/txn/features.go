@@ -30,6 +30,9 @@ func (m *Manager) EnableFeatures(ctx context.Context, wanted features.Set) error
 	if err := wanted.CheckKnown(); err != nil {
 		return err
 	}
+	if wanted.Has(features.Encryption) && m.Store.Keys == nil {
+		return features.ErrEncryptionIsFixed
+	}
 	if err := m.CheckWritable(); err != nil {
 		return err
 	}

@@ -18,6 +18,9 @@ import (
 // Open recovers the volume in a store. In a new store it commits an empty root directory, unless it is read-only. If its memory
 // is kept, the caller must then call NeedsReplay and FailIfChangesAreLost.
 func Open(backing *store.Store, options Options) (*Manager, error) {
+	if err := backing.CheckKeys(); err != nil {
+		return nil, err
+	}
 	intentLogs, err := listIntentLogs(backing, options.ReadOnly)
 	if err != nil {
 		return nil, err

@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/store/bucket"
 	"github.com/gpufs/gpufs/internal/text/human"
@@ -97,6 +98,7 @@ func ForVolume(opened *store.Opened) volume.Store {
 		// The reserve, if the store has one, belongs to the process that has the store's own index.
 		described.IndexPath, described.PrivateIndex, described.Reserved = opened.PrivateIndexPath, true, 0
 	}
+	private.SetKeys(&described, opened.Keys)
 	return described
 }
 

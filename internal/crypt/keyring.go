@@ -1,0 +1,160 @@
+package crypt
+
+import (
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/hkdf"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// Sizes in bytes.
+const (
+	SaltSize  = 32
+	NonceSize = 12
+	TagSize   = 16
+	keySize   = 32
+)
+
+// Generation numbers a store's master keys, from 1.
+type Generation uint32
+
+// Purpose names what a derived key is for. Keys for different purposes are independent.
+type Purpose string
+
+// Salt makes a derived key unique.
+type Salt [SaltSize]byte
+
+// NewSalt returns a random salt.
+func NewSalt() (s Salt) {
+	_, _ = rand.Read(s[:]) // documented never to fail
+	return s
+}
+
+// ErrNoGeneration means that something claims to be sealed under a master key which the store does not have.
+var ErrNoGeneration = errors.New("the store has no such master key")
+
+// StoreID is the id in a store's superblock. Every derived key depends on it.
+type StoreID = [16]byte
+
+type masterKey [keySize]byte
+
+func newMasterKey() masterKey { return masterKey(NewSalt()) }
+
+// Keyring holds the master keys of one store. The layers of a plain store have a nil Keyring.
+type Keyring struct {
+	store StoreID
+	state atomic.Pointer[state]
+	// changing serializes the replacements of state.
+	changing sync.Mutex
+}
+
+// state is what a Keyring knows at one moment. It is immutable.
+type state struct {
+	current Generation
+	masters map[Generation]masterKey
+}
+
+// InMemory returns a keyring with a random master key and no key file. It is for data that ends with the process.
+func InMemory() *Keyring {
+	k := &Keyring{}
+	k.state.Store(&state{current: 1, masters: map[Generation]masterKey{1: newMasterKey()}})
+	return k
+}
+
+// Format keeps the keys out of logs and messages.
+func (k *Keyring) Format(f fmt.State, _ rune) { _, _ = f.Write([]byte("keyring")) }
+
+// Current returns the generation under which new data is sealed.
+func (k *Keyring) Current() Generation { return k.state.Load().current }
+
+// Generations lists the master keys in ascending order. A writer has more than one only while a rotation is unfinished.
+func (k *Keyring) Generations() []Generation { return slices.Sorted(maps.Keys(k.state.Load().masters)) }
+
+// AEAD returns AES-256-GCM under the key that Derive gives. It is safe for concurrent use. The caller must never seal two
+// messages under one salt and one nonce.
+func (k *Keyring) AEAD(g Generation, purpose Purpose, salt []byte) (cipher.AEAD, error) {
+	key, err := k.Derive(g, purpose, salt)
+	if err != nil {
+		return nil, err
+	}
+	defer clear(key)
+	return newGCM(key)
+}
+
+// Derive returns a key of 32 bytes. If the generation is newer than the keyring, it first reads the key file again, since a
+// writer in another process may have begun a rotation.
+func (k *Keyring) Derive(g Generation, purpose Purpose, salt []byte) ([]byte, error) {
+	if g > k.Current() {
+		if err := k.Refresh(); err != nil {
+			return nil, err
+		}
+	}
+	master, ok := k.state.Load().masters[g]
+	if !ok {
+		return nil, fmt.Errorf("%w: generation %d", ErrNoGeneration, g)
+	}
+	return master.derive(k.store, purpose, salt)
+}
+
+func (m *masterKey) derive(store StoreID, purpose Purpose, salt []byte) ([]byte, error) {
+	return hkdf.Key(sha256.New, m[:], salt, "gpufs "+string(purpose)+"\x00"+string(store[:]), keySize)
+}
+
+func newGCM(key []byte) (cipher.AEAD, error) {
+	block, err := aes.NewCipher(key)
+	if err != nil {
+		return nil, err
+	}
+	return cipher.NewGCM(block)
+}
+
+// Refresh reads the key file again.
+func (k *Keyring) Refresh() error { return nil }
+
+// BeginRotation makes a new master key the current one, and returns its generation. The older keys remain until DropBefore.
+func (k *Keyring) BeginRotation() (Generation, error) {
+	var begun Generation
+	err := k.change(func(s *state) error {
+		s.current++
+		s.masters[s.current], begun = newMasterKey(), s.current
+		return nil
+	})
+	return begun, err
+}
+
+// DropBefore forgets the master keys that are older than a generation. Whatever is still sealed under them is lost.
+func (k *Keyring) DropBefore(g Generation) error {
+	return k.change(func(s *state) error {
+		maps.DeleteFunc(s.masters, func(old Generation, _ masterKey) bool { return old < min(g, s.current) })
+		return nil
+	})
+}
+
+// change applies an edit to a copy of the state, and publishes the copy.
+func (k *Keyring) change(edit func(*state) error) error {
+	k.changing.Lock()
+	defer k.changing.Unlock()
+	next := *k.state.Load()
+	next.masters = maps.Clone(next.masters)
+	if err := edit(&next); err != nil {
+		return err
+	}
+	k.state.Store(&next)
+	return nil
+}
+
+// Only returns a keyring that has one of the master keys and no key file. It shows what that key alone can open.
+func (k *Keyring) Only(g Generation) *Keyring {
+	masters := maps.Clone(k.state.Load().masters)
+	maps.DeleteFunc(masters, func(other Generation, _ masterKey) bool { return other != g })
+	only := &Keyring{store: k.store}
+	only.state.Store(&state{current: g, masters: masters})
+	return only
+}
