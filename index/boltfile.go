@@ -104,7 +104,7 @@ func createBolt(path string, id [16]byte) (*boltFile, error) {
 		if err != nil {
 			return err
 		}
-		return putChained(bucket, chained{change: trailer(id, 0)})
+		return putChained(bucket, chained{change: trailer(id, 0, "")})
 	})
 	if err != nil {
 		return nil, errors.Join(err, f.release())
@@ -126,24 +126,24 @@ func (f *boltFile) close() error {
 	return f.db.Close()
 }
 
-// trailer is the file's last record. It gives every other record a successor, and holds the store's id and the last commit
-// that the file has in full.
-func trailer(id [16]byte, commit uint64) change {
-	return change{lastKey, encoder(id[:]).uint(commit)}
+// trailer is the file's last record. It gives every other record a successor, and holds the store's id, the last commit
+// that the file has in full, and the stamp.
+func trailer(id [16]byte, commit uint64, stamp string) change {
+	return change{lastKey, append(encoder(id[:]).uint(commit), stamp...)}
 }
 
-func (f *boltFile) readTrailer(id [16]byte) (commit uint64, err error) {
+func (f *boltFile) readTrailer(id [16]byte) (commit uint64, stamp string, err error) {
 	found, _, err := f.read(lastKey, lastKey.next(), 1)
 	if err != nil {
-		return 0, err
+		return 0, "", err
 	}
 	d := decoder{rest: found[0].value}
 	d.require(string(d.take(16)) == string(id[:]))
 	commit = d.uint()
-	if d.malformed || d.more() {
-		return 0, fmt.Errorf("%w: it belongs to another store", ErrDamaged)
+	if d.malformed {
+		return 0, "", fmt.Errorf("%w: it belongs to another store", ErrDamaged)
 	}
-	return commit, nil
+	return commit, string(d.rest), nil
 }
 
 // read is like source.page.

@@ -38,6 +38,8 @@ type Index struct {
 	unflushedWeight int
 	// committed is the last commit of the index, and flushed is the last that the file has in full.
 	committed, flushed uint64
+	// stamp is set by SetStamp, and flushedStamp is the one that the file had after the last complete Flush.
+	stamp, flushedStamp string
 }
 
 func newIndex(path string, id [16]byte, file *boltFile, commit uint64) *Index {
@@ -85,11 +87,12 @@ func indexIn(file *boltFile, path string, id [16]byte) (*Index, error) {
 	if err := file.check(); err != nil {
 		return nil, err
 	}
-	commit, err := file.readTrailer(id)
+	commit, stamp, err := file.readTrailer(id)
 	if err != nil {
 		return nil, err
 	}
 	x := newIndex(path, id, file, commit)
+	x.stamp, x.flushedStamp = stamp, stamp
 	return x, x.checkReadable()
 }
 
@@ -169,8 +172,9 @@ func (x *Index) Flush(perTransaction int) error {
 	// A clone takes constant time, so commits do not wait while the changes are listed.
 	x.mu.Lock()
 	commit, flushed, unflushed := x.committed, x.flushed, x.unflushed.Clone()
+	stamp, flushedStamp := x.stamp, x.flushedStamp
 	x.mu.Unlock()
-	if commit == flushed && unflushed.Len() == 0 {
+	if commit == flushed && stamp == flushedStamp && unflushed.Len() == 0 {
 		return nil
 	}
 	waiting := make([]*change, 0, unflushed.Len())
@@ -189,17 +193,23 @@ func (x *Index) Flush(perTransaction int) error {
 		waiting = waiting[len(changes):]
 		last = len(waiting) == 0
 		if last {
-			changes = append(changes, trailer(x.id, commit))
+			changes = append(changes, trailer(x.id, commit, stamp))
+		} else if stamp != "" {
+			changes = append(changes, trailer(x.id, flushed, stamp))
 		}
 		if err := x.writeToFile(changes); err != nil {
 			return err
 		}
 		x.dropFlushed(written)
 	}
+	x.markFlushed(commit, stamp)
+	return nil
+}
+
+func (x *Index) markFlushed(commit uint64, stamp string) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.flushed = commit
-	return nil
+	x.flushed, x.flushedStamp = commit, stamp
 }
 
 // writeToFile writes one transaction.

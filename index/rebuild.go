@@ -8,14 +8,14 @@ import (
 // Build makes a new index file from the parts of the checkpoint of a commit. The new file replaces any file at the path,
 // but only once it is complete.
 func Build(path string, id [16]byte, commit uint64, export func(each func(part []byte) error) error) (*Index, error) {
-	file, err := buildFile(path, id, commit, nil, export)
+	file, err := buildFile(path, id, commit, "", nil, export)
 	if err != nil {
 		return nil, err
 	}
 	return newIndex(path, id, file, commit), nil
 }
 
-func buildFile(path string, id [16]byte, commit uint64, room *Room, export func(func([]byte) error) error) (*boltFile, error) {
+func buildFile(path string, id [16]byte, commit uint64, stamp string, room *Room, export func(func([]byte) error) error) (*boltFile, error) {
 	temporary := path + ".new"
 	// After a success no file has this name, and after a failure it may never have been made.
 	defer func() { _ = os.Remove(temporary) }()
@@ -28,7 +28,7 @@ func buildFile(path string, id [16]byte, commit uint64, room *Room, export func(
 	err = readCheckpoint(export, func(changes []change) error { return file.write(changes, true) })
 	file.db.NoSync = false
 	if err == nil {
-		err = file.write([]change{trailer(id, commit)}, true)
+		err = file.write([]change{trailer(id, commit, stamp)}, true)
 	}
 	if err == nil {
 		// The rename needs no flush: whichever file a crash leaves is a sound index of some commit, or is rebuilt.
@@ -66,7 +66,7 @@ func (x *Index) replaceFile() error {
 	if err != nil {
 		return err
 	}
-	file, err := buildFile(x.path, x.id, view.Commit, x.room, view.Export)
+	file, err := buildFile(x.path, x.id, view.Commit, view.Stamp, x.room, view.Export)
 	closeErr := view.Close()
 	if err != nil {
 		return errors.Join(err, closeErr)
@@ -78,6 +78,7 @@ func (x *Index) replaceFile() error {
 	old := x.file
 	x.file = file
 	x.fileMu.Unlock()
+	x.markFlushed(view.Commit, view.Stamp)
 	if old == nil {
 		return nil
 	}

@@ -7,10 +7,12 @@ import "go.etcd.io/bbolt"
 type View struct {
 	Reader
 	Commit uint64
-	index  *Index
-	file   *boltFile // nil if the index has no file
-	tx     *bbolt.Tx
-	newer  *changeSet // the committed changes that tx does not have
+	// Stamp is the stamp that the index had when the view was opened.
+	Stamp string
+	index *Index
+	file  *boltFile // nil if the index has no file
+	tx    *bbolt.Tx
+	newer *changeSet // the committed changes that tx does not have
 }
 
 // View returns the index as of its last commit. That commit need not be flushed, so View also works on a full disk.
@@ -22,7 +24,7 @@ func (x *Index) View() (*View, error) {
 	// While mu is held, a change that Flush writes stays among the unflushed ones. So the view has it one way or the other.
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	v := &View{Commit: x.committed, index: x, file: x.file, newer: x.unflushed.Clone()}
+	v := &View{Commit: x.committed, Stamp: x.stamp, index: x, file: x.file, newer: x.unflushed.Clone()}
 	v.source = v
 	if v.file != nil {
 		tx, err := v.file.db.Begin(false)
