@@ -15,19 +15,25 @@ import (
 
 // The names of the filesystems, as -peers matches them.
 const (
-	gpufs       = "gpufs"
-	gpufsDirect = "gpufs direct"
-	gpufsCPU    = "gpufs cpu"
-	baseline    = "baseline"
-	btrfs       = "btrfs"
-	zfs         = "zfs"
-	bare        = "bare"
-	null        = "null"
-	nullDirect  = "null direct"
-	loopback    = "loopback"
+	gpufs        = "gpufs"
+	gpufsDirect  = "gpufs direct"
+	gpufsCPU     = "gpufs cpu"
+	encrypted    = "gpufs encrypted"
+	encryptedCPU = "gpufs cpu encrypted"
+	gocryptfs    = "gocryptfs"
+	baseline     = "baseline"
+	btrfs        = "btrfs"
+	zfs          = "zfs"
+	bare         = "bare"
+	null         = "null"
+	nullDirect   = "null direct"
+	loopback     = "loopback"
 )
 
-var gpufsOptions = map[string]string{gpufs: "defaults", baseline: "defaults", gpufsDirect: "io=direct", gpufsCPU: "engine=cpu"}
+var gpufsOptions = map[string]string{
+	gpufs: "defaults", baseline: "defaults", gpufsDirect: "io=direct", gpufsCPU: "engine=cpu",
+	encrypted: "encrypt", encryptedCPU: "encrypt,engine=cpu",
+}
 
 // filesystem is a new, empty instance of one of the filesystems, in its own temporary folder.
 type filesystem struct {
@@ -107,6 +113,10 @@ func (f *filesystem) mount() {
 		f.startServer()
 	case zfs:
 		f.mountZFS()
+	case gocryptfs:
+		f.mountGocryptfs()
+	case encrypted, encryptedCPU:
+		command(f.binary(), "mount", f.store, f.mountpoint, "-o", gpufsOptions[f.name]+f.options+",key_file="+f.keyFile())
 	default:
 		command(f.binary(), "mount", f.store, f.mountpoint, "-o", gpufsOptions[f.name]+f.options)
 	}

@@ -1,4 +1,4 @@
-// Command fsbench runs the same workloads on gpufs, btrfs, ZFS, the underlying ("bare") filesystem and two
+// Command fsbench runs the same workloads on gpufs, btrfs, ZFS, gocryptfs, the underlying ("bare") filesystem and two
 // go-fuse filesystems. Its flags and output call a workload a "work", and a filesystem a "peer".
 //
 // It needs root, because it mounts filesystems and drops the kernel's caches. Every timed write ends with fsync, and
@@ -17,25 +17,26 @@ import (
 )
 
 var (
-	gpufsPath    = flag.String("gpufs", "bin/gpufs", "the binary to measure")
-	baselinePath = flag.String("baseline", "", "another gpufs binary, to run every work on as the peer \"baseline\"")
-	memoryDir    = flag.String("tmpfs", "/dev/shm", "a folder on tmpfs")
-	diskDir      = flag.String("disk", "/var/tmp", "a folder on a real disk")
-	tree         = flag.String("tree", "/usr", "a tree with 50,000 small files; for the torch works, a Python environment")
-	script       = flag.String("torch", "scripts/bench-torch", "the script for the torch works")
-	onlyWorks    = flag.String("works", "stream|small|disk|random|fsync|mapping|loaders", "run the works that match; there are also pread, pretrained, torch, training, files and data")
-	onlyPeers    = flag.String("peers", "", "run on the filesystems that match")
-	rounds       = flag.Int("rounds", 3, "how often each work is run")
-	totalMiB     = flag.Int("size", 8192, "MiB that the many jobs write together; a single job writes a quarter of it")
-	manyJobs     = flag.Int("jobs", 16, "the number of the many jobs")
-	fileCount    = flag.Int("files", 0, "the number of files in the small and loaders works (default 50,000 and 40,000)")
-	fsyncCount   = flag.Int("fsyncs", 1000, "the number of appends, and of overwrites, in the fsync work")
-	mappedMiB    = flag.Int("mapped", 64, "MiB of each file in the mapping work")
-	weightsMiB   = flag.Int("weights", 4096, "MiB of weights in the pread, pretrained and torch works")
-	bf16Path     = flag.String("bf16", "", "the bf16 corpus, for the pread and training works (default the file bf16 beside CORPUS)")
-	trainingTime = flag.Duration("train", 4*time.Second, "the length of each run in the training work")
-	verbose      = flag.Bool("v", false, "show each value as it is measured")
-	scale        = flag.Float64("scale", 1, "a factor for the numbers of files, and of bytes in the data work")
+	gpufsPath     = flag.String("gpufs", "bin/gpufs", "the binary to measure")
+	baselinePath  = flag.String("baseline", "", "another gpufs binary, to run every work on as the peer \"baseline\"")
+	gocryptfsPath = flag.String("gocryptfs", "gocryptfs", "the binary of the peer \"gocryptfs\"")
+	memoryDir     = flag.String("tmpfs", "/dev/shm", "a folder on tmpfs")
+	diskDir       = flag.String("disk", "/var/tmp", "a folder on a real disk")
+	tree          = flag.String("tree", "/usr", "a tree with 50,000 small files; for the torch works, a Python environment")
+	script        = flag.String("torch", "scripts/bench-torch", "the script for the torch works")
+	onlyWorks     = flag.String("works", "stream|small|disk|random|fsync|mapping|loaders", "run the works that match; there are also pread, pretrained, torch, training, files and data")
+	onlyPeers     = flag.String("peers", "", "run on the filesystems that match")
+	rounds        = flag.Int("rounds", 3, "how often each work is run")
+	totalMiB      = flag.Int("size", 8192, "MiB that the many jobs write together; a single job writes a quarter of it")
+	manyJobs      = flag.Int("jobs", 16, "the number of the many jobs")
+	fileCount     = flag.Int("files", 0, "the number of files in the small and loaders works (default 50,000 and 40,000)")
+	fsyncCount    = flag.Int("fsyncs", 1000, "the number of appends, and of overwrites, in the fsync work")
+	mappedMiB     = flag.Int("mapped", 64, "MiB of each file in the mapping work")
+	weightsMiB    = flag.Int("weights", 4096, "MiB of weights in the pread, pretrained and torch works")
+	bf16Path      = flag.String("bf16", "", "the bf16 corpus, for the pread and training works (default the file bf16 beside CORPUS)")
+	trainingTime  = flag.Duration("train", 4*time.Second, "the length of each run in the training work")
+	verbose       = flag.Bool("v", false, "show each value as it is measured")
+	scale         = flag.Float64("scale", 1, "a factor for the numbers of files, and of bytes in the data work")
 )
 
 // workload is one experiment. It runs in a new folder under base, and reports each measurement once per round.
@@ -61,11 +62,13 @@ func (w workload) roundCount() int {
 }
 
 var workloads = []workload{
-	{name: "stream", base: memoryDir, run: (*bench).stream, peers: []string{gpufs, gpufsDirect, gpufsCPU, btrfs, zfs, bare, null, nullDirect}},
-	{name: "small", base: memoryDir, run: (*bench).smallFiles, peers: []string{gpufs, gpufsCPU, btrfs, zfs, bare, loopback}},
-	{name: "disk", base: diskDir, run: (*bench).disk, peers: []string{gpufs, bare}},
+	{name: "stream", base: memoryDir, run: (*bench).stream, peers: []string{
+		gpufs, encrypted, gpufsDirect, gpufsCPU, encryptedCPU, gocryptfs, btrfs, zfs, bare, null, nullDirect,
+	}},
+	{name: "small", base: memoryDir, run: (*bench).smallFiles, peers: []string{gpufs, encrypted, gpufsCPU, gocryptfs, btrfs, zfs, bare, loopback}},
+	{name: "disk", base: diskDir, run: (*bench).disk, peers: []string{gpufs, encrypted, encryptedCPU, gocryptfs, bare}},
 	{name: "random", base: diskDir, run: (*bench).incompressible, peers: []string{gpufs, bare}},
-	{name: "fsync", base: diskDir, run: (*bench).fsync, peers: []string{gpufs, bare}},
+	{name: "fsync", base: diskDir, run: (*bench).fsync, peers: []string{gpufs, encrypted, bare}},
 	{name: "mapping", base: diskDir, run: (*bench).mapping, peers: []string{gpufs, bare}},
 	{name: "loaders", base: diskDir, run: (*bench).loaders, peers: []string{gpufs, bare}},
 	{name: "pread", base: diskDir, run: (*bench).pread, peers: []string{gpufs, bare}},

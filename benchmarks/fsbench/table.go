@@ -30,17 +30,32 @@ func (t *table) print(workloadName string) {
 	for _, figure := range t.figures {
 		for _, peer := range t.peers {
 			if values := t.values[[2]string{figure, peer}]; values != nil {
-				fmt.Printf("%s | %-44s | %-12s | %10.3f | %.3g | %s\n", workloadName, figure, peer, median(values), values, t.relative(figure, peer))
+				fmt.Printf("%s | %-44s | %-19s | %10.3f | %.3g | %s\n", workloadName, figure, peer, median(values), values, t.relative(figure, peer))
 			}
 		}
 	}
 }
 
-// relative returns gpufs's median divided by the peer's, and the same for io=direct if that was measured.
+// comparedWith returns the forms of gpufs whose medians are divided by a peer's.
+func comparedWith(peer string) []string {
+	switch {
+	case peer == gpufs:
+		return []string{encrypted}
+	case peer == gpufsCPU:
+		return []string{encryptedCPU}
+	case peer == gocryptfs:
+		return []string{encrypted, encryptedCPU}
+	case strings.HasPrefix(peer, gpufs):
+		return nil
+	}
+	return []string{gpufs, gpufsDirect}
+}
+
+// relative returns those ratios, for the forms that were measured.
 func (t *table) relative(figure, peer string) string {
 	var ratios []string
-	for _, ours := range []string{gpufs, gpufsDirect} {
-		if values := t.values[[2]string{figure, ours}]; values != nil && !strings.HasPrefix(peer, gpufs) {
+	for _, ours := range comparedWith(peer) {
+		if values := t.values[[2]string{figure, ours}]; values != nil {
 			ratios = append(ratios, fmt.Sprintf("%s %.2fx", ours, median(values)/median(t.values[[2]string{figure, peer}])))
 		}
 	}

@@ -24,6 +24,7 @@ class CommonOptions:
     works: re.Pattern[str]
     peers: re.Pattern[str]
     device: str
+    encrypt: bool
     output: Path | None
 
     def wants(self, work: str, peer: str) -> bool:
@@ -57,6 +58,7 @@ def parse_with_common_options(parser: argparse.ArgumentParser, gib: float) -> ar
     add("--works", type=re.compile, default="", metavar="REGEX", help="measure only the works that match")
     add("--peers", type=re.compile, default="", metavar="REGEX", help="measure only the peers that match")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for dry runs (default: %(default)s)")
+    add("--encrypt", action="store_true", help="make gpufs's stores encrypted")
     add("--output", type=Path, metavar="FILE", help="also write the rows here, as JSON lines")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.gib <= 0:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -74,16 +75,21 @@ class Place:
 
 
 class Mount(Place):
-    """A gpufs mount. It has the default options, except for the engine, which may be changed between two mounts."""
+    """A gpufs mount. It has the default options, except for encryption and the engine, which may change between mounts."""
 
     def __init__(self, options: CommonOptions, parent: Path, engine: str = "auto") -> None:
         super().__init__(options, parent)
         self.backing = self.root / "store"
         self.engine = engine
         self.mounted = False
+        self.key_file = self.root / "key"
+        if options.encrypt:
+            self.key_file.touch(0o600)
+            self.key_file.write_text(secrets.token_hex())
 
     def open(self) -> None:
-        self.gpufs("mount", self.backing, self.folder, "-o", f"engine={self.engine}")
+        encryption = f",encrypt,key_file={self.key_file}" if self.options.encrypt else ""
+        self.gpufs("mount", self.backing, self.folder, "-o", f"engine={self.engine}{encryption}")
         self.mounted = True
 
     def close(self) -> None:
