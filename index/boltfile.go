@@ -17,23 +17,17 @@ import (
 	"github.com/gpufs/gpufs/internal/sys/storefile"
 )
 
-// boltFile is the index file: one bbolt bucket, whose records are chained and checksummed (chain.go).
+// boltFile is the index file. It has one bbolt bucket, in which a layout keeps the records.
 type boltFile struct {
-	db    *bbolt.DB
-	file  *os.File // the descriptor that bbolt uses
-	room  *Room
-	spare spareReader
+	db     *bbolt.DB
+	file   *os.File // the descriptor that bbolt uses
+	layout layout
+	room   *Room
 	// mapped is the size of bbolt's first mapping.
 	mapped int
 	// references counts the index, while this is its file, and each view of the file.
 	references atomic.Int32
-	// upperBounds has, for each table that was written since the file was opened, a key that none of its records is above.
-	// New files and blocks have the highest keys, so a lookup of a record that they do not have yet needs no transaction.
-	upperBounds [256]atomic.Pointer[key]
 }
-
-// A name of eight bytes keeps the bucket's header aligned, so bbolt reads it in place and does not copy it for each lookup.
-var bucketName = []byte("metadata")
 
 // catchFaults turns bbolt's panics, and its memory faults on a damaged file, into ErrDamaged.
 func catchFaults(work func() error) (err error) {
@@ -48,25 +42,25 @@ func catchFaults(work func() error) (err error) {
 
 // openBolt maps far more than the file's size, since bbolt makes readers and the writer wait for each other when it maps
 // the file again. If address space is limited, as batch schedulers often have it, the mapping takes a small share of it.
-func openBolt(path string, readOnly bool) (*boltFile, error) {
+func openBolt(place File, readOnly bool) (*boltFile, error) {
 	const maxMapping, minMapping = 64 << 30, 16 << 20
 	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
 	_ = unix.Getrlimit(unix.RLIMIT_AS, &limit) // a mapping that is too large fails below
 	for mapped := int(min(limit.Cur/16, maxMapping)); ; mapped /= 4 {
-		f, err := openMapped(path, readOnly, mapped)
+		f, err := openMapped(place, readOnly, mapped)
 		if !errors.Is(err, unix.ENOMEM) {
 			return f, err
 		}
 		if mapped < minMapping {
-			return nil, fmt.Errorf("cannot map the index %s: %w; raise ulimit -v, or mount with a smaller memory=", path, err)
+			return nil, fmt.Errorf("cannot map the index %s: %w; raise ulimit -v, or mount with a smaller memory=", place.Path, err)
 		}
 	}
 }
 
-func openMapped(path string, readOnly bool, mapped int) (*boltFile, error) {
+func openMapped(place File, readOnly bool, mapped int) (*boltFile, error) {
 	f := &boltFile{mapped: mapped}
 	err := catchFaults(func() (err error) {
-		f.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
+		f.db, err = bbolt.Open(place.Path, 0o600, &bbolt.Options{
 			ReadOnly: readOnly, PreLoadFreelist: true, Timeout: time.Second, InitialMmapSize: mapped, FreelistType: bbolt.FreelistMapType,
 			OpenFile: func(name string, flag int, _ os.FileMode) (_ *os.File, err error) {
 				f.file, err = storefile.OpenPath(name, flag)
@@ -83,6 +77,7 @@ func openMapped(path string, readOnly bool, mapped int) (*boltFile, error) {
 		return nil, err
 	}
 	f.db.AllocSize = 256 << 10
+	f.layout = newLayout(f.db, place.Keys)
 	f.references.Store(1)
 	return f, nil
 }
@@ -91,20 +86,20 @@ func openMapped(path string, readOnly bool, mapped int) (*boltFile, error) {
 func (f *boltFile) unlock() { _ = syscall.Flock(int(f.file.Fd()), syscall.LOCK_UN) }
 
 // createBolt makes an empty index file in place of any file at the path.
-func createBolt(path string, id [16]byte) (*boltFile, error) {
-	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+func createBolt(place File) (*boltFile, error) {
+	if err := os.Remove(place.Path); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, err
 	}
-	f, err := openBolt(path, false)
+	f, err := openBolt(place, false)
 	if err != nil {
 		return nil, err
 	}
 	err = f.db.Update(func(tx *bbolt.Tx) error {
-		bucket, err := tx.CreateBucket(bucketName)
+		bucket, err := tx.CreateBucket(f.layout.bucketName())
 		if err != nil {
 			return err
 		}
-		return putChained(bucket, chained{change: trailer(id, 0, "")})
+		return f.layout.create(bucket, trailer(place.ID, 0, ""))
 	})
 	if err != nil {
 		return nil, errors.Join(err, f.release())
@@ -120,11 +115,7 @@ func (f *boltFile) release() error {
 	return f.close()
 }
 
-func (f *boltFile) close() error {
-	f.spare.suspend()
-	defer f.spare.resume()
-	return f.db.Close()
-}
+func (f *boltFile) close() error { return f.layout.exclusively(f.db.Close) }
 
 // trailer is the file's last record. It gives every other record a successor, and holds the store's id, the last commit
 // that the file has in full, and the stamp.
@@ -133,7 +124,7 @@ func trailer(id [16]byte, commit uint64, stamp string) change {
 }
 
 func (f *boltFile) readTrailer(id [16]byte) (commit uint64, stamp string, err error) {
-	found, _, err := f.read(lastKey, lastKey.next(), 1)
+	found, _, err := f.layout.page(lastKey, lastKey.next(), 1)
 	if err != nil {
 		return 0, "", err
 	}
@@ -146,37 +137,27 @@ func (f *boltFile) readTrailer(id [16]byte) (commit uint64, stamp string, err er
 	return commit, string(d.rest), nil
 }
 
-// read is like source.page.
-func (f *boltFile) read(from, to key, limit int) (found []change, resume key, err error) {
-	if bound := f.upperBounds[from[0]].Load(); bound != nil && from > *bound && to[0] == from[0] {
-		return nil, to, nil
-	}
-	return f.spare.read(f.db, from, to, limit)
-}
-
 // write applies changes, sorted by key, in one transaction. Unless mayRemap is set, it fails as on a full disk when the
 // file would outgrow its mapping.
 func (f *boltFile) write(changes []change, mayRemap bool) error {
 	if err := f.limitGrowth(mayRemap); err != nil {
 		return err
 	}
-	f.spare.suspend()
-	defer f.spare.resume()
+	err := f.layout.exclusively(func() error { return f.commit(changes) })
+	if errors.Is(err, bolterrors.ErrMaxSizeReached) {
+		return fmt.Errorf("the index cannot grow: %w", unix.ENOSPC)
+	}
+	return err
+}
+
+func (f *boltFile) commit(changes []change) error {
 	tx, err := f.db.Begin(true)
 	if err != nil {
 		return err
 	}
 	err = catchFaults(func() error {
-		bucket := tx.Bucket(bucketName)
-		if err := f.raiseUpperBounds(bucket, changes); err != nil {
+		if err := f.layout.apply(tx.Bucket(f.layout.bucketName()), changes); err != nil {
 			return err
-		}
-		// Most new keys come at the end of their range, so pages can be nearly full.
-		bucket.FillPercent = 0.9
-		for len(changes) > 0 {
-			if changes, err = writeGap(bucket, changes); err != nil {
-				return err
-			}
 		}
 		return tx.Commit()
 	})
@@ -184,25 +165,7 @@ func (f *boltFile) write(changes []change, mayRemap bool) error {
 		// Commit may have closed the transaction already.
 		_ = catchFaults(tx.Rollback)
 	}
-	if errors.Is(err, bolterrors.ErrMaxSizeReached) {
-		return fmt.Errorf("the index cannot grow: %w", unix.ENOSPC)
-	}
 	return err
-}
-
-// raiseUpperBounds must run before readers can see the changes, which are sorted.
-func (f *boltFile) raiseUpperBounds(bucket *bbolt.Bucket, changes []change) error {
-	for i, c := range changes {
-		if c.key == lastKey || i+1 < len(changes) && changes[i+1].key[0] == c.key[0] {
-			continue
-		}
-		afterTable, err := seekChained(bucket.Cursor(), c.key.table().end())
-		if err != nil {
-			return err
-		}
-		f.upperBounds[c.key[0]].Store(new(max(afterTable.previous, c.key)))
-	}
-	return nil
 }
 
 func (f *boltFile) limitGrowth(mayRemap bool) error {

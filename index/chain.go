@@ -73,7 +73,7 @@ func nextChained(c *bbolt.Cursor, current key) (chained, error) {
 // readRange is like source.page for the records of one transaction.
 func readRange(tx *bbolt.Tx, from, to key, limit int) (found []change, resume key, err error) {
 	err = catchFaults(func() error {
-		found, resume, err = readFrom(tx.Bucket(bucketName).Cursor(), from, to, limit)
+		found, resume, err = readFrom(tx.Bucket(plainBucket).Cursor(), from, to, limit)
 		return err
 	})
 	return found, resume, err

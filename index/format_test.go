@@ -135,7 +135,7 @@ func TestUnknownRecordsAreNamedAndNotTakenForDamage(t *testing.T) {
 			}
 			if isTable {
 				require.NoError(t, x.Close())
-				_, errs["Open"] = Open(x.path, testID, false)
+				_, errs["Open"] = Open(x.place.Path, testID, false)
 			}
 			for call, err := range errs {
 				requireUnknown(t, err, words, call)
@@ -150,7 +150,7 @@ func TestAnIncompatibleFeatureIsNamedBeforeItsRecords(t *testing.T) {
 	_, errs["TouchedBy"] = TouchedBy(parts)
 	errs["CheckFormat"], errs["MatchTree"] = x.CheckFormat(noProgress), matchTreeOf(x)
 	require.NoError(t, x.Close())
-	_, errs["Open"] = Open(x.path, testID, true)
+	_, errs["Open"] = Open(x.place.Path, testID, true)
 	for call, err := range errs {
 		requireUnknown(t, err, "the feature holograms", call)
 	}
@@ -205,7 +205,7 @@ func TestUnknownFieldsAreSkippedOnlyForAReadCompatibleFeature(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, x.Compact())
 	require.NoError(t, x.Close())
-	reopened, err := Open(x.path, testID, true)
+	reopened, err := Open(x.place.Path, testID, true)
 	require.NoError(t, err)
 	requireContents(t, before, reopened.Reader)
 	require.NoError(t, reopened.Close())

@@ -1,9 +1,6 @@
 package index
 
 import (
-	"errors"
-	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -12,9 +9,8 @@ import (
 // Index is a volume's metadata, including the changes that are not committed yet. It is safe for concurrent use.
 type Index struct {
 	Reader
-	id   [16]byte
-	path string
-	room *Room // a pointer, so that an Index stays comparable
+	place File
+	room  *Room // a pointer, so that an Index stays comparable
 
 	// growthMu keeps a view from opening during a write that may make bbolt map the file again; see writeToFile.
 	growthMu sync.Mutex
@@ -42,9 +38,9 @@ type Index struct {
 	stamp, flushedStamp string
 }
 
-func newIndex(path string, id [16]byte, file *boltFile, commit uint64) *Index {
+func newIndex(place File, file *boltFile, commit uint64) *Index {
 	x := &Index{
-		id: id, path: path, file: file, committed: commit, flushed: commit,
+		place: place, file: file, committed: commit, flushed: commit,
 		overlay: newChangeSet(), unflushed: newChangeSet(),
 	}
 	x.source = overlaySource{x, &x.overlayMu, x.overlay}
@@ -55,46 +51,7 @@ func newIndex(path string, id [16]byte, file *boltFile, commit uint64) *Index {
 func (x *Index) Durable() Reader { return Reader{overlaySource{x, &x.mu, x.unflushed}} }
 
 // InMemory returns an empty index with no file.
-func InMemory() *Index { return newIndex("", [16]byte{}, nil, 0) }
-
-// Unwritten returns an empty index that stays in memory until a Flush finds room to create its file.
-func Unwritten(path string, id [16]byte) *Index { return newIndex(path, id, nil, 0) }
-
-// Open opens the index file of the store with that id. A read-only index keeps all changes in memory. The error is
-// ErrDamaged only if the file's bytes are at fault, so that the caller can tell when to rebuild the file.
-func Open(path string, id [16]byte, readOnly bool) (*Index, error) {
-	// bbolt would make a new database of a missing or empty file.
-	info, err := os.Lstat(path)
-	if err != nil {
-		return nil, err
-	}
-	if info.Size() == 0 {
-		return nil, fmt.Errorf("%w: its file is empty", ErrDamaged)
-	}
-	file, err := openBolt(path, readOnly)
-	if err != nil {
-		return nil, asDamage(err)
-	}
-	x, err := indexIn(file, path, id)
-	if err != nil {
-		return nil, errors.Join(err, file.release())
-	}
-	return x, nil
-}
-
-// indexIn checks an open file, and returns the index that it holds.
-func indexIn(file *boltFile, path string, id [16]byte) (*Index, error) {
-	if err := file.check(); err != nil {
-		return nil, err
-	}
-	commit, stamp, err := file.readTrailer(id)
-	if err != nil {
-		return nil, err
-	}
-	x := newIndex(path, id, file, commit)
-	x.stamp, x.flushedStamp = stamp, stamp
-	return x, x.checkReadable()
-}
+func InMemory() *Index { return newIndex(File{}, nil, 0) }
 
 // Room returns by how many bytes the index's files may grow now, and false if there is no limit.
 type Room func() (bytes int64, limited bool)
@@ -193,9 +150,9 @@ func (x *Index) Flush(perTransaction int) error {
 		waiting = waiting[len(changes):]
 		last = len(waiting) == 0
 		if last {
-			changes = append(changes, trailer(x.id, commit, stamp))
+			changes = append(changes, trailer(x.place.ID, commit, stamp))
 		} else if stamp != "" {
-			changes = append(changes, trailer(x.id, flushed, stamp))
+			changes = append(changes, trailer(x.place.ID, flushed, stamp))
 		}
 		if err := x.writeToFile(changes); err != nil {
 			return err

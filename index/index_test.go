@@ -14,11 +14,19 @@ import (
 
 var testID = [16]byte{1}
 
-func emptyIndex(t *testing.T) *Index {
-	x, err := Build(filepath.Join(t.TempDir(), "index.db"), testID, 0, func(func([]byte) error) error { return nil })
+func emptyIndex(t testing.TB) *Index { return emptyIndexWith(t, nil) }
+
+func emptyIndexWith(t testing.TB, keys Keys) *Index {
+	x, err := File{filepath.Join(t.TempDir(), "index.db"), testID, keys}.Build(0, func(func([]byte) error) error { return nil })
 	require.NoError(t, err)
 	x.file.db.NoSync = true
 	return x
+}
+
+// forBothLayouts runs a test on a plain file and on a sealed one.
+func forBothLayouts(t *testing.T, test func(t *testing.T, empty *Index)) {
+	t.Run("plain", func(t *testing.T) { test(t, emptyIndex(t)) })
+	t.Run("sealed", func(t *testing.T) { test(t, emptyIndexWith(t, newTestKeys())) })
 }
 
 func contents(r Reader) (map[key]string, error) {
@@ -36,7 +44,11 @@ func requireContents(t *testing.T, want map[key]string, r Reader) {
 }
 
 func TestOverlayAndFileAgreeWithAMap(t *testing.T) {
-	x, model, r := emptyIndex(t), map[key]string{}, rand.New(rand.NewPCG(1, 1))
+	forBothLayouts(t, testOverlayAndFileAgreeWithAMap)
+}
+
+func testOverlayAndFileAgreeWithAMap(t *testing.T, x *Index) {
+	model, r := map[key]string{}, rand.New(rand.NewPCG(1, 1))
 	anyKey := func() key { return tableInodes.with(r.Uint64N(1500)) }
 	for commit := uint64(1); commit <= 120; commit++ {
 		b, deleting := x.NewBatch(commit, commit), r.IntN(3) == 0
@@ -68,20 +80,24 @@ func TestOverlayAndFileAgreeWithAMap(t *testing.T) {
 	require.NoError(t, x.Compact())
 	require.NoError(t, x.Close())
 
-	x, err := Open(x.path, testID, true)
+	x, err := x.place.Open(true)
 	require.NoError(t, err)
 	requireContents(t, model, x.Reader)
 	commit, _ := x.Progress()
 	require.EqualValues(t, 120, commit)
 	require.NoError(t, x.Close())
 
-	_, err = Open(x.path, [16]byte{2}, true)
+	_, err = File{x.place.Path, [16]byte{2}, x.place.Keys}.Open(true)
 	require.ErrorContains(t, err, "another store")
 }
 
 // Every byte of the file is damaged in turn. Each lookup must then be right, or fail.
 func TestDamageIsNeverAWrongAnswer(t *testing.T) {
-	x, model := emptyIndex(t), map[key]string{}
+	forBothLayouts(t, testDamageIsNeverAWrongAnswer)
+}
+
+func testDamageIsNeverAWrongAnswer(t *testing.T, x *Index) {
+	model := map[key]string{}
 	b := x.NewBatch(1, 1)
 	for i := range uint64(150) {
 		k := tableMaps.with(2 * i)
@@ -93,7 +109,7 @@ func TestDamageIsNeverAWrongAnswer(t *testing.T) {
 	require.NoError(t, x.Compact())
 	_, used := x.Usage()
 	require.NoError(t, x.Close())
-	file, err := os.OpenFile(x.path, os.O_RDWR, 0)
+	file, err := os.OpenFile(x.place.Path, os.O_RDWR, 0)
 	require.NoError(t, err)
 	sound := make([]byte, used)
 	_, err = file.ReadAt(sound, 0)
@@ -108,7 +124,7 @@ func TestDamageIsNeverAWrongAnswer(t *testing.T) {
 		for _, damaged := range []byte{was - 1, was ^ 0x80} {
 			_, err := file.WriteAt([]byte{damaged}, int64(at))
 			require.NoError(t, err)
-			noticed += failures(t, x.path, model)
+			noticed += failures(t, x.place, model)
 		}
 		_, err := file.WriteAt([]byte{was}, int64(at))
 		require.NoError(t, err)
@@ -118,8 +134,8 @@ func TestDamageIsNeverAWrongAnswer(t *testing.T) {
 }
 
 // failures returns 1 if reading the index fails in any way.
-func failures(t *testing.T, path string, model map[key]string) int {
-	x, err := Open(path, testID, true)
+func failures(t *testing.T, place File, model map[key]string) int {
+	x, err := place.Open(true)
 	if err != nil {
 		return 1
 	}

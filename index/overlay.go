@@ -23,7 +23,7 @@ func (s overlaySource) page(from, to key, limit int) (found []change, resume key
 	defer s.index.fileMu.RUnlock()
 	var older []change
 	if s.index.file != nil {
-		older, resume, err = s.index.file.read(from, resume, limit)
+		older, resume, err = s.index.file.layout.page(from, resume, limit)
 	}
 	return merge(older, newer, resume), resume, err
 }
@@ -52,7 +52,11 @@ func merge(older, newer []change, below key) []change {
 	if len(newer) == 0 {
 		return older
 	}
-	var merged []change
+	return appendMerged(nil, older, newer, below)
+}
+
+// appendMerged is like merge, but appends its result to merged.
+func appendMerged(merged, older, newer []change, below key) []change {
 	for _, c := range newer {
 		if c.key >= below {
 			break

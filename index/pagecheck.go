@@ -21,6 +21,8 @@ const (
 	branchChildOffset = 8
 )
 
+var errNoBucket = fmt.Errorf("%w: its records cannot be found", ErrDamaged)
+
 // pageSet has a bit for each page of the file.
 type pageSet []uint64
 
@@ -78,9 +80,9 @@ func (f *boltFile) checkPages(tx *bbolt.Tx) error {
 		return err
 	}
 	// The tree of buckets can now be searched.
-	bucket := tx.Bucket(bucketName)
+	bucket := tx.Bucket(f.layout.bucketName())
 	if bucket == nil || bucket.Root() == 0 && bucket.Stats().BranchPageN > 0 {
-		return fmt.Errorf("%w: its records cannot be found", ErrDamaged)
+		return errNoBucket
 	} else if bucket.Root() == 0 {
 		// The records are few enough to lie inside the bucket's own entry.
 		return nil

@@ -5,21 +5,12 @@ import (
 	"os"
 )
 
-// Build makes a new index file from the parts of the checkpoint of a commit. The new file replaces any file at the path,
-// but only once it is complete.
-func Build(path string, id [16]byte, commit uint64, export func(each func(part []byte) error) error) (*Index, error) {
-	file, err := buildFile(path, id, commit, "", nil, export)
-	if err != nil {
-		return nil, err
-	}
-	return newIndex(path, id, file, commit), nil
-}
-
-func buildFile(path string, id [16]byte, commit uint64, stamp string, room *Room, export func(func([]byte) error) error) (*boltFile, error) {
-	temporary := path + ".new"
+func buildFile(place File, commit uint64, stamp string, room *Room, export func(func([]byte) error) error) (*boltFile, error) {
+	temporary := place
+	temporary.Path += ".new"
 	// After a success no file has this name, and after a failure it may never have been made.
-	defer func() { _ = os.Remove(temporary) }()
-	file, err := createBolt(temporary, id)
+	defer func() { _ = os.Remove(temporary.Path) }()
+	file, err := createBolt(temporary)
 	if err != nil {
 		return nil, err
 	}
@@ -28,11 +19,11 @@ func buildFile(path string, id [16]byte, commit uint64, stamp string, room *Room
 	err = readCheckpoint(export, func(changes []change) error { return file.write(changes, true) })
 	file.db.NoSync = false
 	if err == nil {
-		err = file.write([]change{trailer(id, commit, stamp)}, true)
+		err = file.write([]change{trailer(place.ID, commit, stamp)}, true)
 	}
 	if err == nil {
 		// The rename needs no flush: whichever file a crash leaves is a sound index of some commit, or is rebuilt.
-		err = os.Rename(temporary, path)
+		err = os.Rename(temporary.Path, place.Path)
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.release())
@@ -44,6 +35,23 @@ func buildFile(path string, id [16]byte, commit uint64, stamp string, room *Room
 // does nothing while a view is open, because the view would keep the old file on the disk too.
 func (x *Index) Compact() error {
 	if x.views.Load() > 0 {
+		return nil
+	}
+	return x.replaceFile()
+}
+
+// Reseal copies the records to a new file, unless the file is plain or is sealed under the current master key already. Changing
+// the file in place would leave the old ciphertext in its free pages. If Reseal fails, the old file stays in use. It counts as a Compact,
+// but also works while a view is open, which then keeps the old file without a name.
+func (x *Index) Reseal() error {
+	x.fileMu.RLock()
+	file := x.file
+	x.fileMu.RUnlock()
+	if file == nil {
+		return nil
+	}
+	sealed, ok := file.layout.(*sealedLayout)
+	if !ok || sealed.cipher.generation == sealed.keys.Generation() {
 		return nil
 	}
 	return x.replaceFile()
@@ -66,7 +74,7 @@ func (x *Index) replaceFile() error {
 	if err != nil {
 		return err
 	}
-	file, err := buildFile(x.path, x.id, view.Commit, view.Stamp, x.room, view.Export)
+	file, err := buildFile(x.place, view.Commit, view.Stamp, x.room, view.Export)
 	closeErr := view.Close()
 	if err != nil {
 		return errors.Join(err, closeErr)

@@ -35,7 +35,7 @@ func (s *spareReader) read(db *bbolt.DB, from, to key, limit int) (found []chang
 	}
 	err = catchFaults(func() error {
 		if s.cursor == nil {
-			s.cursor = s.tx.Bucket(bucketName).Cursor()
+			s.cursor = s.tx.Bucket(plainBucket).Cursor()
 		}
 		found, resume, err = readFrom(s.cursor, from, to, limit)
 		return err

@@ -13,13 +13,17 @@ import (
 
 // A transaction that stayed open across a write would give an old value, or hang the write that maps the file again.
 func TestLookupsStayCurrentWhileTheFileIsWrittenRemappedAndReplaced(t *testing.T) {
+	forBothLayouts(t, testLookupsStayCurrentWhileTheFileIsWrittenRemappedAndReplaced)
+}
+
+func testLookupsStayCurrentWhileTheFileIsWrittenRemappedAndReplaced(t *testing.T, empty *Index) {
 	const mapped, rounds, recordsPerRound = 32 << 10, 40, 20
-	empty := emptyIndex(t)
 	require.NoError(t, empty.Close())
-	file, err := openMapped(empty.path, false, mapped)
+	file, err := openMapped(empty.place, false, mapped)
 	require.NoError(t, err)
 	file.db.NoSync = true
-	x := newIndex(empty.path, testID, file, 0)
+	require.NoError(t, file.layout.load())
+	x := newIndex(empty.place, file, 0)
 	valueOf := func(round uint64) string { return fmt.Sprintf("%0500d", round) }
 
 	var flushed atomic.Uint64

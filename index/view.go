@@ -8,11 +8,12 @@ type View struct {
 	Reader
 	Commit uint64
 	// Stamp is the stamp that the index had when the view was opened.
-	Stamp string
-	index *Index
-	file  *boltFile // nil if the index has no file
-	tx    *bbolt.Tx
-	newer *changeSet // the committed changes that tx does not have
+	Stamp  string
+	index  *Index
+	file   *boltFile // nil if the index has no file
+	tx     *bbolt.Tx
+	stored source     // reads from tx
+	newer  *changeSet // the committed changes that tx does not have
 }
 
 // View returns the index as of its last commit. That commit need not be flushed, so View also works on a full disk.
@@ -27,11 +28,11 @@ func (x *Index) View() (*View, error) {
 	v := &View{Commit: x.committed, Stamp: x.stamp, index: x, file: x.file, newer: x.unflushed.Clone()}
 	v.source = v
 	if v.file != nil {
-		tx, err := v.file.db.Begin(false)
+		tx, stored, err := v.file.layout.begin()
 		if err != nil {
 			return nil, err
 		}
-		v.tx = tx
+		v.tx, v.stored = tx, stored
 		v.file.references.Add(1)
 	}
 	x.views.Add(1)
@@ -41,7 +42,7 @@ func (x *Index) View() (*View, error) {
 func (v *View) page(from, to key, limit int) (found []change, resume key, err error) {
 	newer, resume := pageOf(v.newer, from, to, limit)
 	if v.tx != nil {
-		found, resume, err = readRange(v.tx, from, resume, limit)
+		found, resume, err = v.stored.page(from, resume, limit)
 	}
 	return merge(found, newer, resume), resume, err
 }

@@ -20,7 +20,10 @@ func commitRecords(x *Index, count uint64, value string) {
 }
 
 func TestAViewOutlivesTheFileThatItReads(t *testing.T) {
-	x := emptyIndex(t)
+	forBothLayouts(t, testAViewOutlivesTheFileThatItReads)
+}
+
+func testAViewOutlivesTheFileThatItReads(t *testing.T, x *Index) {
 	commitRecords(x, 1, "old")
 	require.NoError(t, x.Flush(10))
 	view, err := x.View()
@@ -40,13 +43,17 @@ func TestAViewOutlivesTheFileThatItReads(t *testing.T) {
 }
 
 func TestTheMappingDoesNotGrowUnderAView(t *testing.T) {
+	forBothLayouts(t, testTheMappingDoesNotGrowUnderAView)
+}
+
+func testTheMappingDoesNotGrowUnderAView(t *testing.T, empty *Index) {
 	const mapped = 1 << 20
-	empty := emptyIndex(t)
 	require.NoError(t, empty.Close())
-	file, err := openMapped(empty.path, false, mapped)
+	file, err := openMapped(empty.place, false, mapped)
 	require.NoError(t, err)
 	file.db.NoSync = true
-	x := newIndex(empty.path, testID, file, 0)
+	require.NoError(t, file.layout.load())
+	x := newIndex(empty.place, file, 0)
 	view, err := x.View()
 	require.NoError(t, err)
 

@@ -105,7 +105,12 @@ func (m *Manager) MaintainIndex(ctx context.Context, effort Effort) error {
 	if used-live > minDead {
 		compactErr = m.writeIndexFile(m.Index.Compact)
 	}
-	return errors.Join(flushErr, checkpointErr, compactErr)
+	var resealErr error
+	if m.options.ReadOnly {
+		// A rotation reseals only the writer's file, so a follower looks after its own.
+		resealErr = m.resealLocked()
+	}
+	return errors.Join(flushErr, checkpointErr, compactErr, resealErr)
 }
 
 func (m *Manager) isCheckpointDue(effort Effort, indexIsCurrent bool) bool {

@@ -102,7 +102,7 @@ func (d *Metadata) fence(redoLog *redo.Log) error {
 
 // openIndex opens the index file, and replays the commits that it lacks.
 func (d *Metadata) openIndex() (logIsBehind bool, err error) {
-	d.Index, err = index.Open(d.backing.IndexPath, d.backing.Superblock.ID, !d.WritesIndex())
+	d.Index, err = d.indexFile().Open(!d.WritesIndex())
 	if err != nil {
 		return false, err
 	}
@@ -202,15 +202,15 @@ func (d *Metadata) loadCheckpoint(commit uint64) error {
 		}
 		return d.Log.ReadCheckpoint(commit, each)
 	}
-	path, id := d.backing.IndexPath, d.backing.Superblock.ID
+	file := d.indexFile()
 	d.Index = index.InMemory()
 	if d.WritesIndex() {
 		build := func() (err error) {
-			d.Index, err = index.Build(path, id, commit, readParts)
+			d.Index, err = file.Build(commit, readParts)
 			return err
 		}
 		err := d.writeIndexFile(build)
-		if blockstore.IsFull(err) && os.Remove(path) == nil {
+		if blockstore.IsFull(err) && os.Remove(file.Path) == nil {
 			// The log has just been read to its end, so it has everything that the old file had.
 			err = build()
 		}
@@ -218,7 +218,7 @@ func (d *Metadata) loadCheckpoint(commit uint64) error {
 			return err
 		}
 		// A full disk must still mount, so that files can be deleted.
-		d.Index = index.Unwritten(path, id)
+		d.Index = file.Unwritten()
 	}
 	return d.Index.LoadCheckpoint(commit, readParts)
 }
