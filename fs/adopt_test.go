@@ -99,7 +99,7 @@ func TestALossOfMappedPagesIsReportedByTheNextDaemon(t *testing.T) {
 	require.Error(t, unix.Msync(mapping, unix.MS_SYNC))
 	s.crash()
 	s.restart()
-	require.Contains(t, s.command("report").Loss, "3 bytes written through a shared mapping of file are lost")
+	require.Contains(t, s.command("report").Loss, `3 bytes written through a shared mapping of "file" are lost`)
 	require.Error(t, s.open("file", os.O_RDWR).Sync())
 	require.NoError(t, os.Truncate(file.Name(), 0))
 	s.restart()

@@ -79,7 +79,7 @@ func setUp() (err error) {
 	if scratch, err = os.MkdirTemp("", "gpufs-tests"); err != nil {
 		return err
 	}
-	if err := errors.Join(os.Chmod(scratch, 0o755), isolateFromAWS()); err != nil || binary != "" {
+	if err := errors.Join(os.Chmod(scratch, 0o755), isolateFromAWS(), makeTestKey()); err != nil || binary != "" {
 		return err
 	}
 	binary = filepath.Join(scratch, "gpufs")

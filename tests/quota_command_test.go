@@ -306,7 +306,7 @@ func TestAMappedWritePastAQuotaIsReportedAsLost(t *testing.T) {
 	require.NoError(t, unix.Munmap(mapping))
 
 	require.EqualValues(t, 2*len(data), metricsPage{t, m.status().Metrics}.get("lost_bytes_total"))
-	requireFailure(t, m.run("snapshot", "create", m.point, "s"), "q/sparse are lost (disk quota exceeded)")
+	requireFailure(t, m.run("snapshot", "create", m.point, "s"), `q/sparse" are lost (disk quota exceeded)`)
 	require.NoError(t, os.Remove(m.path("q/sparse")))
 	m.twice(func() { m.requireHas("q/held", data) })
 }

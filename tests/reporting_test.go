@@ -42,7 +42,7 @@ func (m *mount) overfillMapping(size int) (release func()) {
 func requireLossReported(t *testing.T, result outcome, report string) {
 	t.Helper()
 	require.Equal(t, 1, result.status, result)
-	require.Contains(t, result.stderr, "shared mapping of mapped are lost")
+	require.Contains(t, result.stderr, `shared mapping of "mapped" are lost`)
 	require.Contains(t, result.stdout, report)
 }
 

@@ -295,7 +295,7 @@ func TestEachLossIsReportedOnceToEachOpen(t *testing.T) {
 			require.Equal(t, errNoSpace, f.WriteBack(data, 0))
 			require.Equal(t, errNoSpace, f.Flush())
 			require.NoError(t, f.Sync())
-			require.ErrorContains(t, r.Loss(), "mapping of file are lost")
+			require.ErrorContains(t, r.Loss(), `mapping of "file" are lost`)
 			_, err = r.SetAttr(f.Attr().Ino, AttrChange{Size: new(int64(0))})
 			require.NoError(t, errors.Join(err, r.Loss()))
 			r.disk.SetNeighbour(false)

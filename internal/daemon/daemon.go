@@ -15,10 +15,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/coreos/go-systemd/v22/journal"
+
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/control/inquiry"
 	"github.com/gpufs/gpufs/internal/daemon/metrics"
+	"github.com/gpufs/gpufs/internal/daemon/redact"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/daemon/supervisor"
 	"github.com/gpufs/gpufs/internal/engine"
@@ -107,8 +110,9 @@ func newDaemon(link *supervisor.Link) (_ *daemon, err error) {
 
 // run is the whole life of a daemon. It calls ready once the mount works and commands are accepted.
 func (d *daemon) run(ready func()) error {
+	d.logSink.stderrIsJournal, _ = journal.StderrIsJournalStream() // If that cannot be determined, it is taken as false.
 	warnings := storeopen.NewWarnings(d.showStartWarning)
-	d.log = slog.New(slog.NewMultiHandler(slog.NewTextHandler(&d.logSink, nil), warnings))
+	d.log = slog.New(redact.NewHandler(slog.NewMultiHandler(slog.NewTextHandler(&d.logSink, nil), warnings), d.logSink.isPrivate.Load))
 	if err := abortOnCrash(); err != nil {
 		d.log.Warn("a crash may leave a core file with users' data", "error", err)
 	}
@@ -122,7 +126,7 @@ func (d *daemon) run(ready func()) error {
 			d.log.Error("cannot finish taking the mount over", "error", err)
 			return err
 		}
-		d.link.Exiting(err)
+		d.link.Exiting(d.forLog(err))
 		return err
 	}
 	stopProfile := d.startProfile()
@@ -154,7 +158,7 @@ func (d *daemon) run(ready func()) error {
 		d.log.Info("unmounted")
 	}
 	stopProfile()
-	d.link.Exiting(d.closeErr)
+	d.link.Exiting(d.forLog(d.closeErr))
 	close(d.closed)
 	d.control.Drain()
 	return d.closeErr

@@ -49,6 +49,7 @@ const (
 	lockFile    = "store-lock"
 	controlFile = "control"
 	logFile     = "log"
+	tracesFile  = "traces"
 	// These prefixes are followed by the descriptor's position, by the listener's address, and by a kept.Name.
 	devicePrefix  = "fuse "
 	metricsPrefix = "metrics "

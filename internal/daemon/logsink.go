@@ -7,8 +7,8 @@ import (
 	"log/syslog"
 	"os"
 	"sync"
+	"sync/atomic"
 
-	"github.com/coreos/go-systemd/v22/journal"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufs/gpufs/internal/daemon/supervisor"
@@ -26,6 +26,11 @@ const (
 // logSink is the writer behind the daemon log. Each write is one line. It buffers the lines until open is called, so that a
 // mount that is refused leaves no file behind. The daemon keeps serving if the daemon log cannot be written.
 type logSink struct {
+	// isPrivate is set once the store is known to be encrypted. See privatelog.go.
+	isPrivate atomic.Bool
+	// stderrIsJournal is set at the start, before descriptor 2 is redirected.
+	stderrIsJournal bool
+
 	mu       sync.Mutex // guards the fields below
 	buffered []byte
 	out      io.Writer // nil until open is called
@@ -64,9 +69,8 @@ func (l *logSink) open(background bool, opened *store.Opened) (err error) {
 
 func (l *logSink) chooseDestination(background bool, opened *store.Opened) (fileErr error) {
 	sendCrashesTo(nil)
-	toJournal, _ := journal.StderrIsJournalStream() // If that cannot be determined, it is taken as false.
 	switch {
-	case toJournal:
+	case l.stderrIsJournal:
 		l.out, l.name = priorityWriter(writeToJournal), "the journal: journalctl "+journalMatch()
 		return nil
 	case !background:
@@ -81,7 +85,9 @@ func (l *logSink) chooseDestination(background bool, opened *store.Opened) (file
 	l.out, l.name = io.Discard, "nowhere"
 	if system, err := syslog.New(syslog.LOG_DAEMON, "gpufs"); err == nil {
 		l.out, l.name = toSyslog(system), "syslog"
-		sendCrashesToSyslog()
+		if !l.isPrivate.Load() {
+			sendCrashesToSyslog()
+		}
 	}
 	return fileErr
 }
@@ -105,7 +111,9 @@ func (l *logSink) openFile() error {
 	}
 	l.out, l.file, l.name = file, file, file.Name()
 	l.size, _ = file.Seek(0, io.SeekEnd)
-	sendCrashesTo(file)
+	if !l.isPrivate.Load() {
+		sendCrashesTo(file)
+	}
 	l.shareFile(file)
 	return nil
 }

@@ -87,6 +87,10 @@ func runDaemon() error {
 	if err != nil {
 		return err
 	}
+	if err := detachStderr(); err != nil {
+		link.Exiting(err)
+		return err
+	}
 	d, err := newDaemon(link)
 	if err != nil {
 		link.Exiting(err)
@@ -94,7 +98,7 @@ func runDaemon() error {
 	}
 	toParent := d.take(readyFile)
 	if toParent == nil {
-		return d.run(func() {})
+		return d.forLog(d.run(func() {}))
 	}
 	d.user = toParent
 	// Until the daemon log is open, only the parent can show a crash.
@@ -104,6 +108,7 @@ func runDaemon() error {
 		_, _ = toParent.WriteString(endMark + "\n")
 		_ = toParent.Close()
 	})
+	err = d.forLog(err)
 	if err != nil {
 		lines := errorlines.Split(err)
 		last := len(lines) - 1

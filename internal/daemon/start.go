@@ -190,6 +190,9 @@ func (d *daemon) openAndMount() error {
 
 // openVolume also finishes a restore that has begun, and reports its progress to restoreProgress, which may be nil.
 func (d *daemon) openVolume(restoreProgress volume.Progress) error {
+	if err := d.makeLogPrivate(); err != nil {
+		return err
+	}
 	options := &d.config.Options
 	described, err := d.cappedStore()
 	if err != nil {

@@ -22,6 +22,7 @@ import (
 
 var hooks = supervisor.Hooks{
 	Begin:   func() { _ = abortOnCrash() }, // Each daemon warns if this does not work.
+	Buried:  logTraces,
 	Abandon: abandon,
 }
 

@@ -82,7 +82,7 @@ func (e *Engine) connect() error {
 	s := &session{device: device}
 	s.idle = time.AfterFunc(idleTimeout, func() { e.closeIdle(s) })
 	e.current, e.name, e.problem = s, device.Name(), ""
-	e.log.Info("using the GPU", "name", e.name)
+	e.log.Info("using the GPU", "gpu", e.name)
 	return nil
 }
 

@@ -126,7 +126,7 @@ func (fs *FS) recordLoss(ino Ino, offset, length int64, cause error) {
 
 	if shouldLog {
 		fs.txn.Logger().Error("data written through a shared mapping is lost; write the file again",
-			"file", file.path, "offset", offset, "cause", fs.txn.Explain(cause))
+			"file", file.path, "inode", uint64(ino), "offset", offset, "cause", fs.txn.Explain(cause))
 	}
 }
 
@@ -184,7 +184,7 @@ func (fs *FS) Loss() error {
 	if len(l.files) > 1 {
 		others = ", and the log names other files with such a loss"
 	}
-	return fmt.Errorf("%d bytes written through a shared mapping of %s are lost (%s)%s; delete what is incomplete, and write it again",
+	return fmt.Errorf("%d bytes written through a shared mapping of %q are lost (%s)%s; delete what is incomplete, and write it again",
 		first.bytes, first.path, first.cause.Error(), others)
 }
 

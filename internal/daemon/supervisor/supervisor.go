@@ -38,6 +38,8 @@ type Config struct {
 type Hooks struct {
 	// Begin is called once in each binary that the supervisor runs as.
 	Begin func()
+	// Buried is called after a daemon has died, with the last state and the files.
+	Buried func(state json.RawMessage, files Files)
 	// Abandon is called when the supervisor gives the mount up, with the last state and the files, which it closes afterwards. It
 	// must tell the user. If lingers is set, a dead daemon still has the files, so closing them will not end the connection.
 	Abandon func(state json.RawMessage, files Files, reason error, lingers bool)
@@ -244,6 +246,7 @@ func (s *supervisor) linkEnded(c *child) error {
 	switch {
 	case s.restart != nil && c == s.restart.standby && c != s.daemon:
 		s.bury(c)
+		s.hooks.Buried(s.state, s.files)
 		if c.farewell != nil {
 			// The binary works, and has refused an option or the store.
 			s.cancelRestart(errors.New(c.fate()))
@@ -252,6 +255,7 @@ func (s *supervisor) linkEnded(c *child) error {
 		}
 	case c == s.daemon && !s.isLeaving():
 		s.bury(c)
+		s.hooks.Buried(s.state, s.files)
 		return s.replaceDeadDaemon()
 	}
 	return nil
