@@ -4,25 +4,25 @@ package blockstore
 // at a time, and it takes appends until the next payload does not fit.
 
 // appendBorrowed writes as many of the payloads as one borrowed segment takes, which may be none.
-func (s *Segments) appendBorrowed(places []Place, payloads [][]byte, priority Priority) ([]Place, error) {
+func (s *Segments) appendBorrowed(places []Place, payloads appender, priority Priority) ([]Place, error) {
 	s.borrowMu.Lock()
 	defer s.borrowMu.Unlock()
-	g, err := s.pinBorrowed(int64(len(payloads[0])), priority)
+	g, err := s.pinBorrowed(payloads.sizes[0], priority)
 	if err != nil {
 		return places, err
 	}
 	before, end := len(places), g.size
-	for _, payload := range payloads {
-		if end+int64(len(payload)) > g.capacity {
+	for _, size := range payloads.sizes {
+		if end+size > g.capacity {
 			break
 		}
-		places, end = append(places, Place{g.number, end}), end+int64(len(payload))
+		places, end = append(places, Place{g.number, end}), end+size
 	}
 	drawn := s.space.draw(end-g.size, priority)
 	if !drawn {
 		err = errNoSpare
 	} else if end > g.size {
-		err = g.file.WriteAt(payloads[:len(places)-before], g.size)
+		err = payloads.writeTo(g.file, len(places)-before, g.size)
 	}
 
 	s.mu.Lock()

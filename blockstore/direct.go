@@ -84,8 +84,35 @@ func isResident(page []byte) (bool, error) {
 	return state&1 != 0, nil
 }
 
+// ReadDirect is for a caller that would only transform the bytes into other memory. If Read would fetch a range with one direct
+// read, ReadDirect does that and lends its buffer to use, which may overwrite it. It reports whether it has called use. If not,
+// or if the bytes are not what they should be, the caller must call Read, which also notices a segment that was removed.
+func (s *Segments) ReadDirect(place Place, length int, use func([]byte)) (used bool) {
+	if length < minDirectRead || length > bounceBufferSize-directAlignment {
+		return false
+	}
+	s.onLocalDisk(place.Segment, func(fd int) {
+		used = !isCached(fd, place.Offset, length) && visitDirect(fd, place.Offset, length, use) == nil
+	})
+	return used
+}
+
 // readDirect reads with O_DIRECT. It fails on a filesystem that has no direct I/O.
-func readDirect(fd int, pieces [][]byte, offset int64, length int) (err error) {
+func readDirect(fd int, pieces [][]byte, offset int64, length int) error {
+	var piece []byte
+	return visitDirect(fd, offset, length, func(rest []byte) {
+		for len(rest) > 0 {
+			if len(piece) == 0 {
+				piece, pieces = pieces[0], pieces[1:]
+			}
+			copied := copy(piece, rest)
+			piece, rest = piece[copied:], rest[copied:]
+		}
+	})
+}
+
+// visitDirect is like readDirect, and calls visit for each part of the range while that is in a bounce buffer.
+func visitDirect(fd int, offset int64, length int, visit func([]byte)) (err error) {
 	// The file is opened through its descriptor, since its name may belong to another file by now.
 	file, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", fd), os.O_RDONLY|unix.O_DIRECT, 0)
 	if err != nil {
@@ -93,7 +120,6 @@ func readDirect(fd int, pieces [][]byte, offset int64, length int) (err error) {
 	}
 	defer func() { err = errors.Join(err, file.Close()) }()
 	return withBounceBuffer(func(bounce []byte) error {
-		var piece []byte
 		for end := offset + int64(length); offset < end; {
 			skip := int(offset % directAlignment)
 			wanted := min(skip+int(end-offset), len(bounce))
@@ -101,13 +127,7 @@ func readDirect(fd int, pieces [][]byte, offset int64, length int) (err error) {
 			if got < wanted {
 				return errors.Join(err, io.ErrUnexpectedEOF)
 			}
-			for rest := bounce[skip:wanted]; len(rest) > 0; {
-				if len(piece) == 0 {
-					piece, pieces = pieces[0], pieces[1:]
-				}
-				copied := copy(piece, rest)
-				piece, rest = piece[copied:], rest[copied:]
-			}
+			visit(bounce[skip:wanted])
 			offset += int64(wanted - skip)
 		}
 		return nil

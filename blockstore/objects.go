@@ -17,15 +17,15 @@ const (
 	NumbersPerCommit = 1 << 20
 )
 
-func (s *Segments) appendObjects(payloads [][]byte, priority Priority) ([]Place, error) {
+func (s *Segments) appendObjects(payloads appender, priority Priority) ([]Place, error) {
 	_, limit := s.Usage()
-	total := lengthOf(payloads)
+	total := payloads.totalSize()
 	count := (total + min(limit, maxObjectSize) - 1) / min(limit, maxObjectSize)
-	var shares [][][]byte
-	for first, size, i := 0, int64(0), 0; i < len(payloads); i++ {
-		size += int64(len(payloads[i]))
-		if size*count >= total || i == len(payloads)-1 {
-			shares, first, size = append(shares, payloads[first:i+1]), i+1, 0
+	var shares []appender
+	for first, size, i := 0, int64(0), 0; i < len(payloads.sizes); i++ {
+		size += payloads.sizes[i]
+		if size*count >= total || i == len(payloads.sizes)-1 {
+			shares, first, size = append(shares, payloads.slice(first, i+1)), i+1, 0
 		}
 	}
 	places := make([][]Place, len(shares))
@@ -42,19 +42,19 @@ func (s *Segments) appendObjects(payloads [][]byte, priority Priority) ([]Place,
 	return slices.Concat(places...), nil
 }
 
-func (s *Segments) putObject(payloads [][]byte) (places []Place, err error) {
+func (s *Segments) putObject(payloads appender) (places []Place, err error) {
 	s.mu.Lock()
-	g := &segment{number: s.next, full: true, pins: len(payloads)}
+	g := &segment{number: s.next, full: true, pins: len(payloads.sizes)}
 	s.last, s.next = s.next, s.next+1
 	s.mu.Unlock()
 	file, err := s.disk.Create(Name{Segment, g.number})
 	if err != nil {
 		return nil, err
-	} else if err := errors.Join(file.WriteAt(payloads, 0), file.Close()); err != nil {
+	} else if err := errors.Join(payloads.writeTo(file, len(payloads.sizes), 0), file.Close()); err != nil {
 		return nil, err
 	}
-	for _, payload := range payloads {
-		places, g.size = append(places, Place{g.number, g.size}), g.size+int64(len(payload))
+	for _, size := range payloads.sizes {
+		places, g.size = append(places, Place{g.number, g.size}), g.size+size
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

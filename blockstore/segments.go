@@ -47,6 +47,7 @@ type Segments struct {
 	bytes    int64      // the total size of all
 	next     uint64     // the number of the next new segment
 	last     uint64     // the highest number that was listed or created
+	ended    uint64     // the segments up to this number take no more appends; see EndAppends
 	idle     []*segment // the segments that take appends, and that nobody is appending to now
 	unsynced map[*segment]bool
 	created  bool // a file was made since the last Sync
@@ -102,18 +103,32 @@ func segmentLimit(bytes, diskSize, usual int64) int64 {
 // Append writes the payloads and returns their places. Each pins its segment until Settle is called for it.
 // After an error nothing is pinned.
 func (s *Segments) Append(payloads [][]byte, priority Priority) ([]Place, error) {
+	sizes := make([]int64, len(payloads))
+	for i, payload := range payloads {
+		sizes[i] = int64(len(payload))
+	}
+	return s.AppendWith(sizes, priority, func(file File, first, end int, offset int64) error {
+		return file.WriteAt(payloads[first:end], offset)
+	})
+}
+
+// AppendWith is Append for payloads whose bytes are made only as they are written. It chooses their places by their sizes, and
+// calls write for each range of them that goes into one segment. write must put them there back to back, from the offset on,
+// and with a single WriteAt if the disk is WriteOnce. It may be called for several ranges at once, and again after it has failed.
+func (s *Segments) AppendWith(sizes []int64, priority Priority, write func(file File, first, end int, offset int64) error) ([]Place, error) {
+	payloads := appender{sizes: sizes, write: write}
 	if s.disk.WriteOnce() {
 		return s.appendObjects(payloads, priority)
 	}
-	places := make([]Place, 0, len(payloads))
+	places := make([]Place, 0, len(sizes))
 	inFreeSpace := func() (err error) {
-		places, err = s.appendSome(places, payloads[len(places):])
+		places, err = s.appendSome(places, payloads.after(len(places)))
 		return err
 	}
-	for len(places) < len(payloads) {
+	for len(places) < len(sizes) {
 		err := s.space.Spend(priority, inFreeSpace)
 		if IsFull(err) {
-			places, err = s.appendBorrowed(places, payloads[len(places):], priority)
+			places, err = s.appendBorrowed(places, payloads.after(len(places)), priority)
 		}
 		if IsFull(err) && priority == Promised {
 			err = s.space.retryFreeingSpares(err, inFreeSpace)
@@ -126,20 +141,20 @@ func (s *Segments) Append(payloads [][]byte, priority Priority) ([]Place, error)
 	return places, nil
 }
 
-func (s *Segments) appendSome(places []Place, payloads [][]byte) ([]Place, error) {
+func (s *Segments) appendSome(places []Place, payloads appender) ([]Place, error) {
 	g, limit, err := s.takeAppendable()
 	if err != nil {
 		return places, err
 	}
 	before, end := len(places), g.size
-	for _, payload := range payloads {
+	for _, size := range payloads.sizes {
 		places = append(places, Place{g.number, end})
-		end += int64(len(payload))
+		end += size
 		if end >= limit {
 			break
 		}
 	}
-	err = g.file.WriteAt(payloads[:len(places)-before], g.size)
+	err = payloads.writeTo(g.file, len(places)-before, g.size)
 	if IsFull(err) {
 		s.truncateToPayloads(g)
 	}
@@ -151,7 +166,7 @@ func (s *Segments) appendSome(places []Place, payloads [][]byte) ([]Place, error
 		places, end = places[:before], g.size
 	}
 	s.bytes += end - g.size
-	g.size, g.pins, g.full = end, g.pins-1+len(places)-before, end >= limit
+	g.size, g.pins, g.full = end, g.pins-1+len(places)-before, end >= limit || g.number <= s.ended
 	s.unsynced[g] = true
 	if !g.full {
 		s.idle = append(s.idle, g)
@@ -288,6 +303,26 @@ func (s *Segments) Seal(number uint64) (bool, error) {
 	g.full = true
 	s.idle = slices.DeleteFunc(s.idle, func(other *segment) bool { return other == g })
 	return true, s.closeIfDone(g)
+}
+
+// EndAppends makes all later appends go to new segments, and returns the highest number that a segment has or had. It must not
+// run beside a Sync or a Seal.
+func (s *Segments) EndAppends() (last uint64, err error) {
+	s.borrowMu.Lock()
+	defer s.borrowMu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	open := s.idle
+	if s.borrowed != nil {
+		open = append(open, s.borrowed)
+		s.retireBorrowed()
+	}
+	s.idle, s.ended = nil, s.last
+	for _, g := range open {
+		g.full = true
+		err = errors.Join(err, s.closeIfDone(g))
+	}
+	return s.last, err
 }
 
 // Remove deletes a sealed segment that no durable commit needs. A reader that still wants it gets fs.ErrNotExist.

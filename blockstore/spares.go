@@ -7,13 +7,14 @@ import (
 	"syscall"
 
 	"github.com/gpufs/gpufs/codec"
+	"github.com/gpufs/gpufs/internal/crypt"
 )
 
 const (
 	logSpares = 3
 	// A payload is never split, so up to spareWaste bytes of a spare segment can stay unused.
-	spareWaste   = codec.MaxBlockSize
-	minSpareSize = 4 * spareWaste
+	spareWaste   = codec.MaxBlockSize + crypt.TagSize
+	minSpareSize = 4 * codec.MaxBlockSize
 )
 
 // spare is a file that only holds disk space.

@@ -16,6 +16,9 @@ type Block struct {
 	Codec               codec.Codec
 	Filter              codec.Filter
 	Recipe              Recipe
+	// Seal belongs to the place, since each copy of a payload is encrypted anew. StoredSize and StoredSum describe the payload
+	// before encryption.
+	Seal Seal
 
 	// The next five are zero unless the codec is Delta.
 
@@ -86,6 +89,7 @@ const (
 	entryHasDependants             // dependants follow
 	entryHasBases                  // a delta's ranges follow; see deltaCoder
 	entryHasDepth                  // a delta's depth, file and number follow
+	entryHasSeal                   // a seal follows; this flag alone is in the second byte of the flags
 	knownEntryFlags    = 1<<iota - 1
 )
 
@@ -107,8 +111,12 @@ func (p *blockPage) encode() []byte {
 			continue
 		}
 		flagsAt := len(w)
-		w = append(w, 0)
-		if b.Segment != last.Segment || b.Offset != last.Offset+int64(last.StoredSize) {
+		if b.Seal == last.Seal {
+			w = w.uint(0)
+		} else {
+			w = w.uint(entryHasSeal).seal(b.Seal)
+		}
+		if b.Segment != last.Segment || b.Offset != last.Offset+last.Extent() {
 			w[flagsAt] |= entryHasPlace
 			w = w.int(int64(b.Segment - last.Segment)).size(b.Offset)
 		}
@@ -161,7 +169,10 @@ func (p *blockPage) decodeEntries(k key, d *decoder) error {
 			// The flag may announce a field, so nothing after it can be decoded.
 			return unknownIn(k, fmt.Sprintf("the block flags %#x", flags&^knownEntryFlags))
 		}
-		b.Offset += int64(b.StoredSize)
+		b.Offset += b.Extent()
+		if flags&entryHasSeal != 0 {
+			b.Seal = d.seal()
+		}
 		if flags&entryHasPlace != 0 {
 			b.Segment, b.Offset = b.Segment+uint64(d.int()), int64(d.upTo(1<<40))
 		}

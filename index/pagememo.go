@@ -15,7 +15,7 @@ type decodedPage struct {
 	page  blockPage
 }
 
-// recentPages has a place for each page number modulo its length. A page without deltas takes about 6 KiB.
+// recentPages has a place for each page number modulo its length. A page without deltas takes about 7 KiB.
 var recentPages [32]atomic.Pointer[decodedPage]
 
 // sharedBlockPage decodes the record of a page. The caller must not change the result.

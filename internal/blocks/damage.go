@@ -33,5 +33,5 @@ func (s *Store) IsOutage(err error) bool {
 
 // evict makes the next read of a block's payload bypass the store's local cache.
 func (s *Store) evict(b index.Block) {
-	s.backing.Evict(blockstore.Name{Kind: blockstore.Segment, Number: b.Segment}, b.Offset, int64(b.StoredSize))
+	s.backing.Evict(blockstore.Name{Kind: blockstore.Segment, Number: b.Segment}, b.Offset, b.Extent())
 }

@@ -20,6 +20,7 @@ import (
 const RunBytes = 4<<20 - 4<<10
 
 // Handover reads payloads straight into a client's memory. It neither decodes nor checks them, since the client does both.
+// In an encrypted store it opens them first, and the client gets only those that are authentic.
 type Handover struct {
 	store *Store
 	batch *transfer.Batch
@@ -107,7 +108,7 @@ func (h *Handover) read(ctx context.Context) error {
 			return h.decode(groups[run-(len(runs)-1)])
 		}
 		first := runs[run]
-		for i, err := range s.readPayloads(payloads[first:runs[run+1]], nil) {
+		for i, err := range s.readPayloadsInto(clientMemory, payloads[first:runs[run+1]], nil) {
 			switch {
 			case errors.Is(err, hostmem.ErrFault):
 				return errno.Fault
@@ -149,7 +150,7 @@ func (h *Handover) decode(indexes []int) error {
 // the indexes at which they are cut into runs, from zero to their number. toDecode has the indexes of the other loads to serve.
 func (h *Handover) layOut() (payloads []Payload, entries []*transfer.Entry, runs, toDecode []int) {
 	payloads, entries = make([]Payload, 0, len(h.loads)), make([]*transfer.Entry, 0, len(h.loads))
-	at, runBytes := uint32(transfer.PayloadStart), uint32(0)
+	at, runBytes := uint32(transfer.PayloadStart), int64(0)
 	var next blockstore.Place
 	var pinnedSegment uint64
 	for i := range h.loads {
@@ -172,10 +173,10 @@ func (h *Handover) layOut() (payloads []Payload, entries []*transfer.Entry, runs
 		}
 		// Cutting at each gap gives the runs that a save appended. For a remote store, readPayloads reads scattered payloads in
 		// parallel by itself.
-		if len(runs) == 0 || runBytes+l.StoredSize > RunBytes || PlaceOf(l.Block) != next && !h.store.backing.Remote {
+		if len(runs) == 0 || runBytes+l.Extent() > RunBytes || PlaceOf(l.Block) != next && !h.store.backing.Remote {
 			runs, runBytes = append(runs, len(payloads)), 0
 		}
-		runBytes, next = runBytes+l.StoredSize, placeAfter(l.Block)
+		runBytes, next = runBytes+l.Extent(), placeAfter(l.Block)
 		*e = transfer.Entry{
 			At: at, StoredSize: l.StoredSize, PlainSize: l.PlainSize, StoredSum: l.StoredSum, PlainSum: l.PlainSum,
 			Codec: l.Codec, Filter: l.Filter,

@@ -174,7 +174,7 @@ func (r *Read) PreloadNeighbours(startsFile bool) {
 	}
 	s, read := r.store, extent{Place: PlaceOf(r.loads[0].Block)}
 	for i := 0; i < len(r.loads) && r.loads[i].Segment == read.Segment && r.loads[i].Offset == read.Offset+read.length; i++ {
-		read.length += int64(r.loads[i].StoredSize)
+		read.length += r.loads[i].Extent()
 	}
 	if s.neighbours.note(read, startsFile, time.Now()) && s.segments.NeedsDisk(read.Place) {
 		s.neighbours.noteEviction()

@@ -14,7 +14,7 @@ import (
 // maxParallelReads limits both the prefetches in progress and one read's requests to a remote store.
 const maxParallelReads = 32
 
-// Payload is a block as it is stored, together with its record.
+// Payload is a block as it is stored, but not encrypted, together with its record.
 type Payload struct {
 	index.Block
 	Bytes []byte
@@ -30,7 +30,7 @@ func (s *Store) ReadPayloads(payloads []Payload, buffer *[]byte) []error {
 	}
 	errs := s.readPayloads(payloads, *buffer)
 	for i, p := range payloads {
-		if errs[i] == nil && !p.IsIntact() {
+		if errs[i] == nil && !p.IsIntact() || errors.Is(errs[i], errNotAuthentic) {
 			errs[i] = s.readAgain(p)
 		}
 	}
@@ -42,7 +42,7 @@ func (p Payload) IsIntact() bool { return codec.Checksum(p.Bytes) == p.StoredSum
 
 func (s *Store) readAgain(p Payload) error {
 	s.evict(p.Block)
-	if err := s.segments.Read(PlaceOf(p.Block), p.Bytes); err != nil {
+	if err := s.readPayloads([]Payload{p}, nil)[0]; err != nil {
 		return err
 	}
 	if !p.IsIntact() {
@@ -62,11 +62,15 @@ func bufferSizeFor(payloads []Payload) (size int) {
 }
 
 func placeAfter(b index.Block) blockstore.Place {
-	return blockstore.Place{Segment: b.Segment, Offset: b.Offset + int64(b.StoredSize)}
+	return blockstore.Place{Segment: b.Segment, Offset: b.Offset + b.Extent()}
 }
 
 // readPayloads reads adjacent payloads with one call. Payloads that have no memory yet get it from the buffer.
 func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
+	return s.readPayloadsInto(ownMemory, payloads, buffer)
+}
+
+func (s *Store) readPayloadsInto(into destination, payloads []Payload, buffer []byte) []error {
 	pieces := make([][]byte, len(payloads))
 	type run struct{ first, end int }
 	var runs []run
@@ -86,16 +90,17 @@ func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 
 	errs := make([]error, len(payloads))
 	readRun := func(r run) {
+		if s.backing.Keys != nil {
+			sealedRun{s, payloads[r.first:r.end], errs[r.first:r.end], into}.read()
+			return
+		}
 		err := s.readPieces(payloads[r.first].Block, pieces[r.first:r.end]...)
 		if err == nil {
 			return
 		}
-		// One bad sector must not fail the blocks beside it, so each is read alone. But an outage must not be waited
-		// out once for each block.
-		mayBeOutage := s.backing.Remote && !errors.Is(err, blockstore.ErrDamaged)
 		for i := r.first; i < r.end; i++ {
 			errs[i] = err
-			if !mayBeOutage {
+			if s.isWorthReadingAlone(err) {
 				errs[i] = s.readPieces(payloads[i].Block, pieces[i])
 			}
 		}
@@ -111,6 +116,12 @@ func (s *Store) readPayloads(payloads []Payload, buffer []byte) []error {
 		readRun(r)
 	}
 	return errs
+}
+
+// isWorthReadingAlone takes the error of a read of several payloads. One bad sector must not fail the blocks beside it, so each
+// is then read alone. But an outage must not be waited out once for each block.
+func (s *Store) isWorthReadingAlone(err error) bool {
+	return !s.backing.Remote || errors.Is(err, blockstore.ErrDamaged)
 }
 
 // readPieces reads adjacent payloads, of which first is the first. The pieces may lie in a client's memory.

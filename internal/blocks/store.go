@@ -28,6 +28,7 @@ type Store struct {
 	scratch  *scratch
 	pins     readPins
 	flushes  flushes
+	sealers  sealers
 	// catchUp is nil unless another machine removes segments; see SetCatchUp.
 	catchUp func() error
 

@@ -93,19 +93,32 @@ func (s *Store) Compress(plain []Plain, slab []byte) ([]Payload, error) {
 	return payloads, nil
 }
 
-// Append writes payloads to segments, enters each place in the payload's record, and returns the places. Their
+// Append writes payloads to segments, enters each place and seal in the payload's record, and returns the places. Their
 // segments are pinned until the caller passes the places to Unpin. After an error nothing is pinned.
 //
 // The payloads are durable after the next Sync, which every commit makes.
-func (s *Store) Append(payloads []Payload, priority blockstore.Priority) ([]blockstore.Place, error) {
+func (s *Store) Append(payloads []Payload, priority blockstore.Priority) (places []blockstore.Place, err error) {
+	if s.backing.Keys != nil {
+		places, err = s.appendSealed(payloads, priority)
+	} else {
+		places, err = s.appendPlain(payloads, priority)
+	}
+	for i, place := range places {
+		payloads[i].Segment, payloads[i].Offset = place.Segment, place.Offset
+		s.flushes.unflushedBytes.Add(int64(len(payloads[i].Bytes)))
+	}
+	return places, err
+}
+
+func (s *Store) appendPlain(payloads []Payload, priority blockstore.Priority) ([]blockstore.Place, error) {
 	pieces := make([][]byte, len(payloads))
 	for i := range payloads {
 		pieces[i] = payloads[i].Bytes
 	}
 	places, err := s.segments.Append(pieces, priority)
-	for i, place := range places {
-		payloads[i].Segment, payloads[i].Offset = place.Segment, place.Offset
-		s.flushes.unflushedBytes.Add(int64(len(pieces[i])))
+	for i := range places {
+		// The record may come from an encrypted store.
+		payloads[i].Seal = index.Seal{}
 	}
 	return places, err
 }

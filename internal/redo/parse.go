@@ -162,6 +162,14 @@ func (p *parser) block() index.Block {
 	return index.Block{
 		References: 1, Segment: p.uint(), Offset: p.size(), StoredSize: uint32(p.offset()), PlainSize: uint32(p.offset()),
 		StoredSum: p.uint32(), PlainSum: p.uint32(), Codec: codec.Codec(p.byte()), Filter: codec.Filter(p.byte()),
-		Recipe: index.Recipe(p.byte()), Bases: index.Bases(p.text()),
+		Recipe: index.Recipe(p.byte()), Bases: index.Bases(p.text()), Seal: p.seal(),
 	}
+}
+
+func (p *parser) seal() (s index.Seal) {
+	s.Generation = p.uint32()
+	if s.Generation != 0 {
+		copy(s.Salt[:], p.take(uint64(len(s.Salt))))
+	}
+	return s
 }

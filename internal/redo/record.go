@@ -184,7 +184,10 @@ func (r *Record) block(b *index.Block) {
 	r.uint(b.References)
 	if b.References > 0 {
 		r.uint(b.Segment, uint64(b.Offset), uint64(b.StoredSize), uint64(b.PlainSize), uint64(b.StoredSum), uint64(b.PlainSum),
-			uint64(b.Codec), uint64(b.Filter), uint64(b.Recipe)).text(string(b.Bases))
+			uint64(b.Codec), uint64(b.Filter), uint64(b.Recipe)).text(string(b.Bases)).uint(uint64(b.Seal.Generation))
+		if b.Seal.Generation != 0 {
+			r.bytes = append(r.bytes, b.Seal.Salt[:]...)
+		}
 	}
 }
 

@@ -29,6 +29,10 @@ func filled[T any](t testing.TB, except ...string) (value T) {
 			for i := range v.NumField() {
 				fill(v.Field(i))
 			}
+		case v.Kind() == reflect.Array:
+			for i := range v.Len() {
+				fill(v.Index(i))
+			}
 		case v.CanInt():
 			v.SetInt(int64(next))
 		case v.CanUint():

@@ -6,7 +6,6 @@ import (
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
-	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/features"
 )
 
@@ -167,9 +166,7 @@ func (e *Edit) adoptBlocks(counts *adoptedCounts, first, last index.BlockID) (re
 // withRecordOf returns the target's record of a block, with as much of the source's as is true of the target's payload.
 func withRecordOf(inSource, inTarget index.Block) index.Block {
 	if SamePayload(inTarget, inSource) {
-		place := blocks.PlaceOf(inTarget)
-		inSource.Segment, inSource.Offset = place.Segment, place.Offset
-		return inSource
+		return inSource.PlacedAt(inTarget)
 	}
 	if inTarget.Codec == codec.Delta {
 		inTarget.Depth = inSource.Depth

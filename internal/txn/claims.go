@@ -18,6 +18,8 @@ const (
 	MetadataClaim = 2 << 10
 	// BlockRecordClaim covers the records of one new block.
 	BlockRecordClaim = 64
+	// sealClaim covers what the record of an encrypted payload has in addition.
+	sealClaim = 64
 )
 
 // Claims admits changes. Each change claims the disk space that storing it will take before it is accepted, and
@@ -79,7 +81,7 @@ func (c *Claims) ReleasePayloads(bytes int64) { c.space.ReleasePayloads(bytes) }
 
 // Blocks claims space for some payloads and their records, and returns a function that ends the claim.
 func (c *Claims) Blocks(ctx context.Context, payloads []blocks.Payload) (release func(), err error) {
-	records, bytes := sizeOfClaims(payloads)
+	records, bytes := c.sizeOfClaims(payloads)
 	if err := c.Payloads(ctx, bytes); err != nil {
 		return nil, err
 	}
@@ -95,7 +97,7 @@ func (c *Claims) Blocks(ctx context.Context, payloads []blocks.Payload) (release
 
 // BlocksIfRoom is like Blocks, for work that can wait. A failure is not logged, since no change is refused.
 func (c *Claims) BlocksIfRoom(ctx context.Context, payloads []blocks.Payload) (release func(), err error) {
-	records, bytes := sizeOfClaims(payloads)
+	records, bytes := c.sizeOfClaims(payloads)
 	if err := c.IfRoom(ctx, bytes, records); err != nil {
 		return nil, err
 	}
@@ -117,10 +119,25 @@ func (c *Claims) IfRoom(ctx context.Context, payloads, records int64) error {
 	return nil
 }
 
-func sizeOfClaims(payloads []blocks.Payload) (records, bytes int64) {
+// ForNewRecord returns the claim for the records of a new payload that is no delta.
+func (c *Claims) ForNewRecord() int64 { return BlockRecordClaim + c.forSeal() }
+
+func (c *Claims) forSeal() int64 {
+	if c.manager.Store.Keys == nil {
+		return 0
+	}
+	return sealClaim
+}
+
+// ForBlocks returns the claim for the payloads of a number of whole blocks that may not shrink.
+func (c *Claims) ForBlocks(count int) int64 {
+	return int64(count) * (c.manager.Store.BlockSize() + c.manager.Blocks.Overhead())
+}
+
+func (c *Claims) sizeOfClaims(payloads []blocks.Payload) (records, bytes int64) {
 	for i := range payloads {
-		records += RecordClaim(payloads[i].Bases)
-		bytes += int64(len(payloads[i].Bytes))
+		records += RecordClaim(payloads[i].Bases) + c.forSeal()
+		bytes += int64(len(payloads[i].Bytes)) + c.manager.Blocks.Overhead()
 	}
 	return records, bytes
 }

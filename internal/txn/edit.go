@@ -72,14 +72,12 @@ func (e *Edit) saveSegments() {
 func (e *Edit) markDiverged() { e.state.CopyOf = 0 }
 
 // MoveBlock records that the cleaner has copied a payload. It does nothing if the block has been freed or rewritten since.
-func (e *Edit) MoveBlock(id index.BlockID, from, to blockstore.Place) error {
+func (e *Edit) MoveBlock(id index.BlockID, from blockstore.Place, to index.Block) error {
 	old, err := e.blocks.Find(id)
 	if err != nil || old.References == 0 || blocks.PlaceOf(old) != from {
 		return err
 	}
-	moved := old
-	moved.Segment, moved.Offset = to.Segment, to.Offset
-	return e.setPayload(id, old, moved)
+	return e.setPayload(id, old, old.PlacedAt(to))
 }
 
 // ReplacePayload gives a block another encoding of the same bytes. Either encoding may be a delta: the block takes

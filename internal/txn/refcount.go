@@ -107,7 +107,7 @@ func (e *Edit) countInSegment(id index.BlockID, b index.Block, sign int64) {
 	if !known {
 		segment.First = id
 	}
-	segment.LiveBytes += sign * int64(b.StoredSize)
+	segment.LiveBytes += sign * b.Extent()
 	segment.First, segment.Last = min(segment.First, id), max(segment.Last, id)
 	e.state.segments[b.Segment] = segment
 	e.changedSegments[b.Segment] = true

@@ -20,7 +20,7 @@ const (
 	// Space is preallocated and released a page at a time.
 	pageSize     = 4 << 10
 	pagesPerWord = 64
-	// pageClaim also covers the dead space that a segment may have without being worth cleaning.
+	// pageClaim also covers the tag of an encrypted payload, and the dead space that a segment may have without being worth cleaning.
 	pageClaim = pageSize * 9 / 8
 )
 
@@ -118,7 +118,9 @@ func (r pageRange) maskIn(word int64) uint64 {
 }
 
 // recordClaimPerPage is a page's share of the claim for its block's records.
-func (fs *FS) recordClaimPerPage() int64 { return txn.BlockRecordClaim * pageSize / fs.blockSize }
+func (fs *FS) recordClaimPerPage() int64 {
+	return fs.txn.Claims.ForNewRecord() * pageSize / fs.blockSize
+}
 
 // Allocate preallocates disk space for the holes of a range, as much as they would take uncompressed. It fails if the disk has
 // no room for them. If the room exists but other ranges have it, it succeeds and preallocates nothing. With grow, the file is
@@ -279,7 +281,7 @@ func (fs *FS) claimToWrite(ino Ino, offset, end int64) writeClaim {
 		return writeClaim{fs: fs, ino: ino, preallocated: true}
 	}
 	touched := fs.blocksOf(offset, end)
-	return writeClaim{fs: fs, ino: ino, records: (touched.End - touched.First) * txn.BlockRecordClaim}
+	return writeClaim{fs: fs, ino: ino, records: (touched.End - touched.First) * fs.txn.Claims.ForNewRecord()}
 }
 
 // payloads claims space in segments.

@@ -163,7 +163,7 @@ func (r *replay) adoptBlocks() (buffered []*dirtyBlock, err error) {
 			}
 		}
 	}
-	r.claims.PayloadBytes = int64(len(buffered)) * r.blockSize
+	r.claims.PayloadBytes = r.txn.Claims.ForBlocks(len(buffered))
 	slices.SortFunc(buffered, compareBlocks)
 	if err := r.epoch.HoldBases(stored...); err != nil {
 		return nil, err

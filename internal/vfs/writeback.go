@@ -87,7 +87,7 @@ func (w *writeback) takeBuffers(ctx context.Context, count int, claim func(conte
 	if count == 0 {
 		return nil, nil
 	}
-	bytes := int64(count) * w.txn.Store.BlockSize()
+	bytes := w.txn.Claims.ForBlocks(count)
 	if err := claim(ctx, bytes); err != nil {
 		return nil, err
 	}
@@ -141,7 +141,7 @@ func (w *writeback) releaseBuffers(buffers ...[]byte) {
 	if len(buffers) == 0 {
 		return
 	}
-	w.txn.Claims.ReleasePayloads(int64(len(buffers)) * w.txn.Store.BlockSize())
+	w.txn.Claims.ReleasePayloads(w.txn.Claims.ForBlocks(len(buffers)))
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.putBuffers(buffers)

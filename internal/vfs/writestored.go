@@ -232,7 +232,7 @@ func (w *storedWrite) cutIntoRuns() (runs [][]int) {
 func (w *storedWrite) appendRun(ctx context.Context, positions []int) error {
 	var bytes int64
 	for _, i := range positions {
-		bytes += int64(w.batch.Entries[i].StoredSize)
+		bytes += int64(w.batch.Entries[i].StoredSize) + w.fs.blocks.Overhead()
 	}
 	return w.fs.writeback.lendBuffers(ctx, len(positions), bytes, w.claim.payloads, func(buffers [][]byte) error {
 		payloads, err := w.copyAndCheck(positions, buffers)

@@ -31,7 +31,7 @@ var restrictions = []restriction{
 	{pkg: "index", receiver: "BlockTable", methods: []string{"Set", "Save"}, owner: "internal/txn", purpose: changesCounts},
 	{pkg: "index", receiver: "Patch", methods: []string{"MatchTree", "DropStaged"}, owner: "internal/txn", purpose: changesCounts},
 	{pkg: "index", receiver: "Index", methods: []string{"Committed", "Replay", "ReplayPart"}, owner: "internal/txn", purpose: changesCounts},
-	{pkg: "blockstore", receiver: "Segments", methods: []string{"Read"}, owner: "internal/blocks", purpose: "read payloads"},
+	{pkg: "blockstore", receiver: "Segments", methods: []string{"Read", "ReadDirect"}, owner: "internal/blocks", purpose: "read payloads"},
 }
 
 // checkOwners reports each use of a restricted method outside its owner. It compares the methods that the type checker

@@ -132,7 +132,7 @@ func (c *copier) checkAncestry() error {
 
 // isPresent reports whether a block's segment exists, and is long enough.
 func isPresent(b index.Block, segmentSizes map[uint64]int64) bool {
-	return b.Offset+int64(b.StoredSize) <= segmentSizes[b.Segment]
+	return b.Offset+b.Extent() <= segmentSizes[b.Segment]
 }
 
 // tidyStaged keeps what an unfinished copy has staged, as far as it is still wanted, and frees the rest, which may be the
@@ -152,7 +152,7 @@ func (c *copier) tidyStaged(ctx context.Context) error {
 	err = c.target.Index.Staged(func(id index.BlockID, staged index.Block) error {
 		wanted, err := isWanted(id, staged)
 		if wanted {
-			wantedBytes[staged.Segment] += int64(staged.StoredSize)
+			wantedBytes[staged.Segment] += staged.Extent()
 		}
 		return err
 	})

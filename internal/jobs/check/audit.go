@@ -134,7 +134,7 @@ func (a *audit) segments() error {
 		if s := segments[b.Segment]; id < s.First || id > s.Last {
 			a.problem(fmt.Sprintf("segment %d does not list block %d", b.Segment, id))
 		}
-		live[b.Segment] += int64(b.StoredSize)
+		live[b.Segment] += b.Extent()
 		if id <= a.totals.LastBlock {
 			a.report.StoredBytes += int64(b.StoredSize)
 		}

@@ -15,8 +15,9 @@ import (
 
 // move is a payload that has been copied.
 type move struct {
-	id       index.BlockID
-	from, to blockstore.Place
+	id   index.BlockID
+	from blockstore.Place
+	to   index.Block
 }
 
 // evacuate moves the live payloads out of sealed segments. One that cannot be read stays, and keeps its segment.
@@ -60,7 +61,7 @@ func (c *Cleaner) copyPayloads(ctx context.Context, live []blocks.Ref, buffer *[
 		var to []blockstore.Place
 		to, appendErr = c.txn.Blocks.Append(intact, blockstore.Optional)
 		for i := range to {
-			moves = append(moves, move{ids[i], from[i], to[i]})
+			moves = append(moves, move{ids[i], from[i], intact[i].Block})
 			c.movedBytes.Add(int64(intact[i].StoredSize))
 		}
 	}
@@ -94,7 +95,7 @@ func (c *Cleaner) commitMoves(ctx context.Context, moves []move) error {
 	}
 	places := make([]blockstore.Place, len(moves))
 	for i, m := range moves {
-		places[i] = m.to
+		places[i] = blocks.PlaceOf(m.to)
 	}
 	defer c.txn.Blocks.Unpin(places)
 	return c.txn.Commit(ctx, func(e *txn.Edit) error {

@@ -44,7 +44,11 @@ func (p *plan) next() (victims []txn.SegmentInfo, err error) {
 		return nil, err
 	}
 	totalBytes, room := p.txn.Blocks.SegmentUsage()
-	bloated := totalBytes > p.txn.State().StoredBytes*6/5
+	var liveBytes int64
+	for _, s := range candidates {
+		liveBytes += s.LiveBytes
+	}
+	bloated := totalBytes > liveBytes*6/5
 	candidates = slices.DeleteFunc(candidates, func(s txn.SegmentInfo) bool {
 		_, untried := p.untried[s.Number]
 		wanted := p.isWorthCleaning(s, bloated) || p.mergeSmall && s.Size < smallSegmentBytes
