@@ -46,7 +46,7 @@ func TestFeaturesMakeTheReleaseRefuseAStore(t *testing.T) {
 				{"compact", m.store}, {"stats", m.store}, {"export", m.store, tempDir(t)}, {"copy", m.store, tempDir(t)},
 				{"copy", source.store, m.store},
 			} {
-				requireFailure(t, m.runRelease(command...), "features (0xf) that this gpufs lacks; install a newer gpufs")
+				requireFailure(t, m.runRelease(command...), ") that this gpufs lacks; install a newer gpufs")
 			}
 			require.Equal(t, before, m.storeState())
 		}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
@@ -54,7 +55,7 @@ func TestSpecificationNamesEverything(t *testing.T) {
 				if match := wireName.FindStringSubmatch(text); match != nil {
 					checked++
 					name := match[1] + match[2]
-					require.True(t, regexp.MustCompile("[`\".]"+name+"[`\".]").Match(page), "docs/protocol.md does not name %q", name)
+					assert.True(t, regexp.MustCompile("[`\".]"+name+"[`\".]").Match(page), "docs/protocol.md does not name %q", name)
 				}
 			}
 			_, isImport := node.(*ast.ImportSpec)
