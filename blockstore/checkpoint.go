@@ -29,8 +29,13 @@ func (l *Log) ReadCheckpoint(commit uint64, each func(part []byte) error) error 
 // WriteCheckpoint stores the whole index as it is at a commit, and reads it back. Only then does it remove the
 // files that the checkpoint replaces. Only one call may run at a time, but Append may run meanwhile.
 func (l *Log) WriteCheckpoint(commit uint64, export func(part func([]byte) error) error) error {
+	return l.WriteCheckedCheckpoint(commit, export, func() error { return l.ReadCheckpoint(commit, func([]byte) error { return nil }) })
+}
+
+// WriteCheckedCheckpoint is like WriteCheckpoint, for parts that have a check of their own. readBack must read the whole
+// checkpoint, and return ErrDamaged if it is not to be relied on.
+func (l *Log) WriteCheckedCheckpoint(commit uint64, export func(part func([]byte) error) error, readBack func() error) error {
 	name := Name{Checkpoint, commit}
-	readBack := func() error { return l.ReadCheckpoint(commit, func([]byte) error { return nil }) }
 	err := fs.ErrNotExist
 	if slices.Contains(l.Checkpoints(), commit) {
 		err = readBack()

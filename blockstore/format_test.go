@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/sys/zstdpart"
 )
 
 func TestSuperblockSurvivesTheLossOfOneCopy(t *testing.T) {
@@ -145,7 +146,7 @@ func FuzzSuperblock(f *testing.F) {
 func FuzzLogRecords(f *testing.F) {
 	var id ID
 	f.Add(record{commit: 1, last: true, payload: []byte("short")}.encode(id))
-	f.Add(record{commit: 1, payload: make([]byte, minCompressedPart)}.encode(id))
+	f.Add(record{commit: 1, payload: make([]byte, zstdpart.MinSize)}.encode(id))
 	f.Fuzz(func(t *testing.T, raw []byte) {
 		if raw = slices.Clone(raw); len(raw) >= recordHeaderSize {
 			// With right checksums, so that the lengths and the decompressor are reached.

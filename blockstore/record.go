@@ -7,16 +7,14 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"sync"
-
-	"github.com/klauspost/compress/zstd"
 
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/sys/zstdpart"
 )
 
 // MaxPart bounds the payload of a record. A commit or a checkpoint has as many parts as it needs.
-const MaxPart = 2 << 20
+const MaxPart = zstdpart.MaxSize
 
 const (
 	recordMagic      = "gpfr"
@@ -25,28 +23,7 @@ const (
 	flagLast       = 1
 	flagCompressed = 2
 	knownFlags     = flagLast | flagCompressed
-
-	// Shorter parts are not compressed, since they take only a disk sector or two anyway.
-	minCompressedPart = 4 << 10
 )
-
-var (
-	partEncoder = sync.OnceValue(func() *zstd.Encoder {
-		return must(zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false),
-			zstd.WithEncoderConcurrency(2), zstd.WithWindowSize(1<<20)))
-	})
-	partDecoder = sync.OnceValue(func() *zstd.Decoder {
-		return must(zstd.NewReader(nil, zstd.WithDecoderMaxMemory(MaxPart), zstd.WithDecoderConcurrency(1)))
-	})
-)
-
-// must is for constructors that fail only on wrong constant options.
-func must[T *zstd.Encoder | *zstd.Decoder](coder T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return coder
-}
 
 // record is one part of a commit or of a checkpoint.
 type record struct {
@@ -76,11 +53,9 @@ func (r record) encode(id ID) []byte {
 	if r.last {
 		header.Flags |= flagLast
 	}
-	payload := r.payload
-	if len(payload) >= minCompressedPart {
-		if packed := partEncoder().EncodeAll(payload, nil); len(packed) < len(payload) {
-			payload, header.Flags = packed, header.Flags|flagCompressed
-		}
+	payload, compressed := zstdpart.Compress(r.payload)
+	if compressed {
+		header.Flags |= flagCompressed
 	}
 	header.Length, header.PayloadSum = uint32(len(payload)), codec.Checksum(payload)
 	raw, _ := binary.Append(make([]byte, 0, recordHeaderSize+len(payload)), binary.LittleEndian, header) // fixed size
@@ -128,7 +103,7 @@ func (r *recordReader) next(commit uint64, part uint32) (record, error) {
 		return record{}, features.Unknown(fmt.Sprintf("the log flags %#x in %v", unknown, r.name))
 	}
 	if header.Flags&flagCompressed != 0 {
-		if payload, err = partDecoder().DecodeAll(payload, nil); err != nil {
+		if payload, err = zstdpart.Decompress(payload); err != nil {
 			return damaged(nil)
 		}
 	}

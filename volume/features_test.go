@@ -116,10 +116,11 @@ func TestAWriterRefusesAFeatureThatOnlyTheLogHas(t *testing.T) {
 	commit := r.txn.LastCommit() + 1
 	batch := r.txn.Index.NewBatch(commit, commit)
 	batch.SetFeatures(index.Features(features.Of(features.Feature{Bit: 41, Class: features.ReadCompatible, Name: "colours"})))
-	require.NoError(t, r.txn.Log.Append(commit, batch.Parts()))
+	_, err := r.txn.Log.Append(r.txn.Position(), batch.Parts(), nil)
+	require.NoError(t, err)
 	r.kill()
 
-	err := r.tryOpen()
+	err = r.tryOpen()
 	require.ErrorIs(t, err, features.ErrUnknown)
 	require.ErrorContains(t, err, "the feature colours")
 	r.options.ReadOnly = true

@@ -14,6 +14,7 @@ import (
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/store"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
@@ -70,7 +71,7 @@ func (f *Follower) CatchUp(ctx context.Context) (advanced bool, err error) {
 }
 
 func (f *Follower) followJournal(ctx context.Context) error {
-	return f.txn.Log.Follow(f.txn.LastCommit(), func(commit uint64, parts [][]byte) error { return f.apply(ctx, commit, parts) })
+	return f.txn.Log.Follow(f.txn.Position(), func(link metalog.Link, parts [][]byte) error { return f.apply(ctx, link, parts) })
 }
 
 // resyncFromCheckpoint is for a follower that was away so long that a checkpoint has replaced the commits that it lacks.
@@ -79,17 +80,17 @@ func (f *Follower) resyncFromCheckpoint(ctx context.Context, cause error) error 
 	if err := f.txn.Log.Relist(); err != nil {
 		return err
 	}
-	commit, parts, err := f.txn.DifferenceToCheckpoint()
-	if err != nil || commit == 0 {
+	link, parts, err := f.txn.DifferenceToCheckpoint()
+	if err != nil || link.Commit == 0 {
 		return cmp.Or(err, cause)
 	}
-	if err := f.apply(ctx, commit, parts); err != nil {
+	if err := f.apply(ctx, link, parts); err != nil {
 		return err
 	}
 	return f.followJournal(ctx)
 }
 
-func (f *Follower) apply(ctx context.Context, commit uint64, parts [][]byte) error {
+func (f *Follower) apply(ctx context.Context, link metalog.Link, parts [][]byte) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -98,7 +99,7 @@ func (f *Follower) apply(ctx context.Context, commit uint64, parts [][]byte) err
 		return err
 	}
 	defer f.txn.WaitForIndexFile(ctx)
-	return f.files.AroundRemoteCommit(touched, func() error { return f.txn.ApplyRemote(commit, parts, touched) })
+	return f.files.AroundRemoteCommit(touched, func() error { return f.txn.ApplyRemote(link, parts, touched) })
 }
 
 // mirrorSegments takes the list of segments from the index, which saves listing the bucket.

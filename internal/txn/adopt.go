@@ -7,10 +7,10 @@ import (
 	"errors"
 	"maps"
 
-	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 )
 
 // This file has the edits by which a store becomes a copy of another. The payloads that it lacks are first staged: they
@@ -82,7 +82,7 @@ type Adoption struct {
 func (m *Manager) Adopt(source *Manager, own Adoption) (removed Removed, err error) {
 	commit := m.epoch.number
 	var storedBytes int64
-	spooled, err := m.Log.Spool(commit, func(emit func([]byte) error) (err error) {
+	spooled, err := m.Log.Spool(m.Position(), func(emit func([]byte) error) (err error) {
 		removed, storedBytes, err = m.writeDifference(source, own, commit, m.Index.NewPatch(emit))
 		return err
 	})
@@ -99,7 +99,7 @@ func (m *Manager) Adopt(source *Manager, own Adoption) (removed Removed, err err
 	if err := spooled.Append(); err != nil {
 		return Removed{}, m.Fail(err)
 	}
-	if err := m.applySpooled(commit, spooled); err != nil {
+	if err := m.applySpooled(spooled); err != nil {
 		return Removed{}, m.Fail(err)
 	}
 	return removed, nil
@@ -111,7 +111,8 @@ func (m *Manager) mayUseRoomForDeletions(storedBytesAfter, size int64) bool {
 	return size <= tiny || storedBytesAfter < m.State().StoredBytes && size <= m.Claims.maxLogBytes(false, false)
 }
 
-func (m *Manager) applySpooled(commit uint64, spooled *blockstore.Spooled) error {
+func (m *Manager) applySpooled(spooled *metalog.Spooled) error {
+	m.stampIndex(spooled.Link)
 	err := spooled.Parts(func(part []byte) error {
 		if err := m.Index.ReplayPart(part); err != nil {
 			return err
@@ -124,7 +125,7 @@ func (m *Manager) applySpooled(commit uint64, spooled *blockstore.Spooled) error
 	if err != nil {
 		return err
 	}
-	if err := m.Index.Replay(commit); err != nil {
+	if err := m.Index.Replay(spooled.Link.Commit); err != nil {
 		return err
 	}
 	if err := m.loadState(); err != nil {

@@ -121,12 +121,14 @@ func (m *Manager) commitLocked(edit func(*Edit) error) error {
 	}
 	parts := e.batch.Parts()
 	m.Redo.BeforeAppend(e.number, parts)
-	if err := m.Log.AppendOrCheckpoint(e.number, parts, m.recycleLog); err != nil {
+	link, err := m.Log.Append(m.Position(), parts, m.recycleLog)
+	if err != nil {
 		return m.Fail(err)
 	}
 
 	m.Redo.Committed(e.number)
 	m.removeReplacedIntentLogs()
+	m.stampIndex(link)
 	m.Index.Committed(e.batch)
 	m.Claims.unflushed.Add(e.claimedBytes.Load())
 	if frozen != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/store/intentlog"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 )
 
 // A commit compresses blocks and flushes twice, which is slow for a database or a log file that syncs after each small write.
@@ -45,13 +46,16 @@ type intents struct {
 	// needsCommit is set before the epoch gets any change that the intent log cannot hold.
 	needsCommit atomic.Bool
 
-	mu sync.Mutex // guards all below
+	mu sync.Mutex // guards the fields down to blocks
 	// incomplete is set if a small write was not kept, since the log was not open or covers no more blocks.
 	incomplete bool
 	// bytes counts all data that was written, and durableBytes the part of it that the log has.
 	bytes, durableBytes int
 	unlogged            []byte // the next record
 	blocks              map[blockOfFile]struct{}
+
+	// sealer is nil until the first record is appended. The commit lock guards it.
+	sealer *metalog.Intents
 }
 
 type blockOfFile struct {
@@ -146,7 +150,13 @@ func (m *Manager) logIntents(e *Epoch, wanted int) bool {
 	in.unlogged = nil
 	in.mu.Unlock()
 
-	err := log.file.Append(e.number, record)
+	if in.sealer == nil {
+		in.sealer = m.Log.Intents(m.Position())
+	}
+	record, err := in.sealer.Seal(record)
+	if err == nil {
+		err = log.file.Append(e.number, record)
+	}
 	if err != nil && !errors.Is(err, intentlog.ErrFull) {
 		// The commit writes the same data from memory to other files, so it does not rely on the flush that has failed.
 		m.ReportUnlessFull("writing the intent log, without which fsync is slower,", err)

@@ -12,13 +12,14 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/store"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 )
 
 // Metadata is a volume's log and the index over it. Either can be rebuilt from the other. Other packages read both
 // freely, and change neither.
 type Metadata struct {
-	Log   *blockstore.Log
+	Log   *metalog.Log
 	Index *index.Index
 	// Recovery does not change after Open.
 	Recovery Recovery
@@ -54,9 +55,7 @@ func (d *Metadata) LastCommit() uint64 {
 func (d *Metadata) WritesIndex() bool { return !d.readOnly || d.backing.PrivateIndex }
 
 // OpenLog lists the store's log afresh, for reading what another process has written since this one opened it.
-func (d *Metadata) OpenLog() (*blockstore.Log, error) {
-	return blockstore.OpenLog(d.backing.Disk, d.space, d.backing.Superblock.ID)
-}
+func (d *Metadata) OpenLog() (*metalog.Log, error) { return metalog.Open(d.backing, d.space) }
 
 // flush writes committed records to the index file, in small transactions if the disk is full.
 func (d *Metadata) flush() error {
@@ -88,7 +87,8 @@ func (d *Metadata) Checkpoint(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	err = d.Log.WriteCheckpoint(view.Commit, view.Export)
+	position, _ := metalog.ParseStamp(view.Stamp).At(view.Commit)
+	err = d.Log.WriteCheckpoint(position, view.Export)
 	return errors.Join(err, view.Close())
 }
 
@@ -121,30 +121,33 @@ func (d *Metadata) checkLogOnce(commit uint64) error {
 		}
 	}
 	_, reach, err := d.readLog(commit)
-	if err == nil && reach < commit {
-		return fmt.Errorf("the journal is %w: it ends at commit %d of %d", blockstore.ErrDamaged, reach, commit)
+	if err != nil {
+		return err
 	}
-	return err
+	if reach.Commit < commit {
+		return fmt.Errorf("the journal is %w: it ends at commit %d of %d", blockstore.ErrDamaged, reach.Commit, commit)
+	}
+	return d.checkSameHistory(reach)
 }
 
 // wholeLog makes readLog read to the end.
 const wholeLog = math.MaxUint64
 
-// readLog reads the newest intact checkpoint, and the journal after it until a commit or the end. It returns the commit
+// readLog reads the newest intact checkpoint, and the journal after it until a commit or the end. It returns the position
 // of that checkpoint, and the last commit that it reached, also when it fails.
-func (d *Metadata) readLog(until uint64) (base, reach uint64, err error) {
+func (d *Metadata) readLog(until uint64) (base, reach metalog.Position, err error) {
 	if base, err = d.newestIntactCheckpoint(); err != nil {
-		return 0, 0, err
+		return base, base, err
 	}
 	// Even a torn checkpoint shows that its commit was durable, so the journal must reach it.
 	newest := slices.Max(append(d.Log.Checkpoints(), 0))
 	until, reach = max(until, newest), base
-	if reach >= until {
+	if reach.Commit >= until {
 		return base, reach, nil
 	}
-	_, err = d.Log.Replay(base, func(commit uint64, _ [][]byte) error {
-		reach = commit
-		if reach >= until {
+	_, err = d.Log.Replay(base, func(link metalog.Link, _ [][]byte) error {
+		reach = link.Position
+		if reach.Commit >= until {
 			return index.ErrStop
 		}
 		return nil
@@ -152,32 +155,46 @@ func (d *Metadata) readLog(until uint64) (base, reach uint64, err error) {
 	if errors.Is(err, index.ErrStop) {
 		err = nil
 	}
-	if (err == nil || store.IsLost(err)) && newest > reach {
+	if (err == nil || store.IsLost(err)) && newest > reach.Commit {
 		err = fmt.Errorf("the checkpoint of commit %d is %w", newest, blockstore.ErrDamaged)
 	}
 	return base, reach, err
 }
 
-// newestIntactCheckpoint returns the commit of the newest checkpoint that can be read to its end, or zero.
-func (d *Metadata) newestIntactCheckpoint() (uint64, error) {
+// newestIntactCheckpoint returns the position of the newest checkpoint that can be read to its end, or zero.
+func (d *Metadata) newestIntactCheckpoint() (metalog.Position, error) {
 	for _, commit := range d.Log.Checkpoints() {
-		err := d.Log.ReadCheckpoint(commit, func([]byte) error { return nil })
+		position, err := d.Log.ReadCheckpoint(commit, func([]byte) error { return nil })
 		if !errors.Is(err, blockstore.ErrDamaged) {
-			return commit, err
+			return position, err
 		}
 	}
-	return 0, nil
+	return metalog.Position{}, nil
+}
+
+// checkpointParts reads a checkpoint again. At its end it fails if another has taken that one's place. The zero position has no parts.
+func (d *Metadata) checkpointParts(at metalog.Position) metalog.Parts {
+	return func(each func([]byte) error) error {
+		if at.Commit == 0 {
+			return nil
+		}
+		found, err := d.Log.ReadCheckpoint(at.Commit, each)
+		if err == nil && found != at {
+			err = fmt.Errorf("the checkpoint of commit %d is %w: it was replaced while it was read", at.Commit, blockstore.ErrDamaged)
+		}
+		return err
+	}
 }
 
 // DifferenceToCheckpoint is for an index that lacks commits which the journal no longer has. It returns one commit that
 // takes the index to the newest checkpoint. The number is zero if no checkpoint is ahead of the index.
-func (d *Metadata) DifferenceToCheckpoint() (commit uint64, parts [][]byte, err error) {
-	commit, err = d.newestIntactCheckpoint()
-	if err != nil || commit <= d.LastCommit() {
-		return 0, nil, err
+func (d *Metadata) DifferenceToCheckpoint() (link metalog.Link, parts [][]byte, err error) {
+	link.Position, err = d.newestIntactCheckpoint()
+	if err != nil || link.Commit <= d.LastCommit() {
+		return metalog.Link{}, nil, err
 	}
-	parts, err = d.Index.Durable().LeapTo(func(each func([]byte) error) error { return d.Log.ReadCheckpoint(commit, each) })
-	return commit, parts, err
+	parts, err = d.Index.Durable().LeapTo(d.checkpointParts(link.Position))
+	return link, parts, err
 }
 
 func (d *Metadata) closeFiles() error {

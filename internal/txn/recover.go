@@ -13,6 +13,7 @@ import (
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/store"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 )
 
 // Recovery follows two rules. Only proven damage is treated as damage: a store that cannot be read now, for lack of
@@ -87,17 +88,16 @@ func (d *Metadata) fence(redoLog *redo.Log) error {
 	if !mayStillCommit || d.readOnly {
 		return nil
 	}
-	commit := d.LastCommit() + 1
-	redoLog.BeforeFence(commit)
-	err := d.Log.Fence(commit)
+	redoLog.BeforeFence(d.LastCommit() + 1)
+	link, err := d.Log.Fence(d.Position())
 	if errors.Is(err, blockstore.ErrOtherWriter) {
 		return errOvertaken
 	}
 	if err != nil {
 		return err
 	}
-	redoLog.Fenced(commit)
-	return d.Index.Replay(commit)
+	redoLog.Fenced(link.Commit)
+	return d.replayCommit(link)
 }
 
 // openIndex opens the index file, and replays the commits that it lacks.
@@ -106,12 +106,21 @@ func (d *Metadata) openIndex() (logIsBehind bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	fileCommit := d.LastCommit()
 	if !d.backing.PrivateIndex {
-		d.Recovery.indexFileCommit = d.LastCommit()
+		d.Recovery.indexFileCommit = fileCommit
 	}
 	journaled, err := d.replayJournal()
 	if errors.Is(err, blockstore.ErrDamaged) && !d.backing.PrivateIndex {
 		journaled, err = d.replayFromCheckpoint(err)
+	}
+	var diverged bool
+	if err == nil && d.LastCommit() == fileCommit {
+		diverged, err = d.logHasOtherHistory()
+	}
+	// An index file takes only commits that were durable, so the store's own is trusted over the log. A cache is not.
+	if diverged && d.backing.PrivateIndex {
+		err = errOtherHistory
 	}
 	if err == nil {
 		err = d.indexDamage
@@ -125,17 +134,17 @@ func (d *Metadata) openIndex() (logIsBehind bool, err error) {
 		return false, err
 	}
 	commit := d.LastCommit()
-	return journaled < commit && !slices.Contains(d.Log.Checkpoints(), commit), nil
+	return diverged || journaled < commit && !slices.Contains(d.Log.Checkpoints(), commit), nil
 }
 
 // replayFromCheckpoint is for an index file that a full disk kept from growing until a checkpoint had replaced the
 // commits that it lacks. Unlike a rebuild, it needs no disk space. It returns the cause if there is no such checkpoint.
 func (d *Metadata) replayFromCheckpoint(cause error) (journaled uint64, err error) {
-	commit, parts, err := d.DifferenceToCheckpoint()
-	if err != nil || commit == 0 {
+	link, parts, err := d.DifferenceToCheckpoint()
+	if err != nil || link.Commit == 0 {
 		return 0, cmp.Or(err, cause)
 	}
-	if err := d.Index.Replay(commit, parts...); err != nil {
+	if err := d.replayCommit(link, parts...); err != nil {
 		return 0, err
 	}
 	return d.replayJournal()
@@ -164,8 +173,12 @@ func checkMountable(x *index.Index) error {
 
 // replayJournal applies the journal to the index, and returns the journal's last commit.
 func (d *Metadata) replayJournal() (uint64, error) {
-	journaled, err := d.Log.Replay(d.LastCommit(), func(commit uint64, parts [][]byte) error {
-		if err := d.Index.Replay(commit, parts...); err != nil {
+	position, err := d.locateIndex()
+	if err != nil {
+		return 0, err
+	}
+	journaled, err := d.Log.Replay(position, func(link metalog.Link, parts [][]byte) error {
+		if err := d.replayCommit(link, parts...); err != nil {
 			return err
 		}
 		if !d.NeedsFlush() || !d.WritesIndex() {
@@ -195,13 +208,19 @@ func (d *Metadata) rebuildIndex() error {
 }
 
 // loadCheckpoint replaces the index with the records of a checkpoint, or with none if the commit is zero.
-func (d *Metadata) loadCheckpoint(commit uint64) error {
-	readParts := func(each func([]byte) error) error {
-		if commit == 0 {
-			return nil
-		}
-		return d.Log.ReadCheckpoint(commit, each)
+func (d *Metadata) loadCheckpoint(at metalog.Position) error {
+	if err := d.buildIndex(at.Commit, d.checkpointParts(at)); err != nil {
+		return err
 	}
+	d.stampIndex(metalog.Link{Position: at})
+	if !d.isEncrypted() || !d.WritesIndex() {
+		return nil
+	}
+	// A file without its stamp would be rebuilt again after a crash.
+	return unlessFull(d.flush())
+}
+
+func (d *Metadata) buildIndex(commit uint64, readParts metalog.Parts) error {
 	file := d.indexFile()
 	d.Index = index.InMemory()
 	if d.WritesIndex() {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/redo"
 	"github.com/gpufs/gpufs/internal/store"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 )
 
 // A volume whose memory is kept has a redo log (package redo), in which each uncommitted epoch has a region. After a crash of the
@@ -38,8 +39,8 @@ func (m *Manager) inspectRedo() (err error) {
 		return err
 	}
 	return m.Redo.Inspect(m.LastCommit(), func() (last [][]byte, err error) {
-		_, err = m.Log.Replay(m.LastCommit()-1, func(commit uint64, parts [][]byte) error {
-			if commit == m.LastCommit() {
+		_, err = m.Log.Scan(m.LastCommit()-1, func(link metalog.Link, parts [][]byte) error {
+			if link.Commit == m.LastCommit() {
 				last = parts
 			}
 			return nil

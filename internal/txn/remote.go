@@ -4,12 +4,13 @@ import (
 	"cmp"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 )
 
 // ApplyRemote applies a commit that another machine has made. Only a follower calls it, one commit at a time. A follower
 // makes no commits of its own, so the commit lock is not needed.
-func (m *Manager) ApplyRemote(commit uint64, parts [][]byte, touched index.Touched) (err error) {
-	if err := m.Index.Replay(commit, parts...); err != nil {
+func (m *Manager) ApplyRemote(link metalog.Link, parts [][]byte, touched index.Touched) (err error) {
+	if err := m.replayCommit(link, parts...); err != nil {
 		return err
 	}
 	defer m.publish()

@@ -83,7 +83,7 @@ func (r *repair) rollBack() error {
 	if damage != nil && !errors.Is(damage, blockstore.ErrDamaged) {
 		return damage
 	}
-	if reach == 0 {
+	if reach.Commit == 0 {
 		return errors.Join(damage, errors.New("neither the index nor the log holds a whole commit; restore the store from a backup"))
 	}
 	if err := r.loadCheckpoint(base); err != nil {

@@ -50,6 +50,9 @@ func (m *Manager) readIntentLogs(names []blockstore.Name) (recoveredIntents, err
 		if err != nil && !m.Blocks.ProvesDamage(err) {
 			return found, err
 		}
+		if len(writes) > 0 && len(found.writes) > 0 {
+			writes, err = nil, fmt.Errorf("the intent log is %w: two files have different writes for one commit", blockstore.ErrDamaged)
+		}
 		found.writes, found.loss = append(found.writes, writes...), cmp.Or(found.loss, err)
 	}
 	return found, nil
@@ -78,7 +81,12 @@ func (m *Manager) replayIntents(found recoveredIntents) error {
 // readIntentLog returns the writes up to the first that is lost, also when it fails.
 func (m *Manager) readIntentLog(name blockstore.Name) (writes []intentlog.Write, err error) {
 	records, readErr := intentlog.Read(m.Store.Disk, m.Store.Superblock.ID, name, m.LastCommit()+1)
-	for _, record := range records {
+	opener := m.Log.Intents(m.Position())
+	for _, sealed := range records {
+		record, err := opener.Open(sealed)
+		if err != nil {
+			return writes, err
+		}
 		more, err := intentlog.Writes(record)
 		if err != nil {
 			return writes, err

@@ -7,6 +7,7 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/store"
+	"github.com/gpufs/gpufs/internal/store/metalog"
 )
 
 // confirmLoss returns nil if an error from reading a block of the source shows that the block is lost. It returns an
@@ -59,17 +60,17 @@ func (c *copier) segmentsInUseNow() (map[uint64]bool, error) {
 	if err != nil {
 		return nil, err
 	}
-	inUse, base := map[uint64]bool{}, uint64(0)
+	inUse, base := map[uint64]bool{}, metalog.Position{}
 	applyPart := func(part []byte) error { return index.FollowSegments(inUse, part) }
 	for _, commit := range log.Checkpoints() {
-		if log.ReadCheckpoint(commit, applyPart) == nil {
-			base = commit
+		if position, err := log.ReadCheckpoint(commit, applyPart); err == nil {
+			base = position
 			break
 		}
 		// That checkpoint may still be being written.
 		clear(inUse)
 	}
-	_, err = log.Replay(base, func(_ uint64, parts [][]byte) error {
+	_, err = log.Replay(base, func(_ metalog.Link, parts [][]byte) error {
 		for _, part := range parts {
 			if err := applyPart(part); err != nil {
 				return err
