@@ -194,10 +194,18 @@ func TestCrashLosesNothingAcknowledged(t *testing.T) {
 		"bucket": func(t *testing.T) *rig { return newObjectRig(t, memdisk.NewWriteOnce(64<<20)) },
 	}
 	kinds["full disk"], kinds["small syncs"] = kinds["folder"], kinds["folder"]
-	for kind, newRig := range kinds {
-		t.Run(kind, func(t *testing.T) {
+	names := []string{"folder", "bucket", "full disk", "small syncs", "encrypted bucket", "encrypted small syncs"}
+	if thoroughTests {
+		names = append(names, "encrypted folder", "encrypted full disk")
+	}
+	for _, name := range names {
+		kind, encrypted := strings.CutPrefix(name, "encrypted ")
+		t.Run(name, func(t *testing.T) {
 			eachSeed(t, 1, 60, func(t *testing.T, random *rand.Rand) {
-				r, successor := keep(newRig(t)), keep(newRig(t))
+				r, successor := keep(kinds[kind](t)), keep(kinds[kind](t))
+				if encrypted {
+					asEncrypted(t, r.disk)
+				}
 				w := newWorkload(r.rig, random.IntN)
 				successor.options.reclaimStep = r.options.reclaimStep
 				// A bucket's lease tells a daemon that the last one has crashed.

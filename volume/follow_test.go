@@ -56,6 +56,9 @@ func (w *workload) run(steps int) {
 func TestFollowersAgreeWithTheModel(t *testing.T) {
 	eachSeed(t, 8, 300, func(t *testing.T, r *rand.Rand) {
 		writer := newObjectRig(t, memdisk.NewWriteOnce(64<<20))
+		if r.IntN(2) == 0 {
+			asEncrypted(t, writer.disk)
+		}
 		readers := []*rig{readerOn(t, writer), readerOn(t, writer)}
 		writer.open()
 		w := newWorkload(writer, r.IntN)

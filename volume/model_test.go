@@ -511,6 +511,9 @@ func TestVolumeAgreesWithTheModel(t *testing.T) {
 
 	rapid.Check(t, func(t *rapid.T) {
 		w := newWorkload(newRig(t, memdisk.New(64<<20)), func(n int) int { return rapid.IntRange(0, n-1).Draw(t, "choice") })
+		if rapid.Bool().Draw(t, "encrypted") {
+			asEncrypted(t, w.disk)
+		}
 		if rapid.Bool().Draw(t, "neighbour") {
 			w.withNeighbour()
 		}

@@ -43,8 +43,12 @@ func record(t *testing.T, seed uint64, steps int, lies func(memdisk.Op, blocksto
 
 // recordMostly is like record, but most steps are the usual one, unless that is nil.
 func recordMostly(t *testing.T, seed uint64, steps int, lies func(memdisk.Op, blockstore.Kind) bool, usual func(*workload)) *history {
+	return recordOn(t, memdisk.New(64<<20), seed, steps, lies, usual)
+}
+
+func recordOn(t *testing.T, disk *memdisk.Disk, seed uint64, steps int, lies func(memdisk.Op, blockstore.Kind) bool, usual func(*workload)) *history {
 	r := rand.New(rand.NewPCG(seed, 0))
-	w := newWorkload(newRig(t, memdisk.New(64<<20)), r.IntN)
+	w := newWorkload(newRig(t, disk), r.IntN)
 	w.options.Setting = codec.Default()
 	if seed%2 == 1 {
 		w.withNeighbour()

@@ -15,7 +15,9 @@ import (
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/crypt"
 	"github.com/gpufs/gpufs/internal/errno"
+	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
 	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
@@ -89,6 +91,15 @@ func newRig(t tester, disk *memdisk.Disk) *rig {
 	return r
 }
 
+// sharedKeys unlocks every encrypted disk whose rig has no keys of its own. No test may rotate it.
+var sharedKeys = crypt.InMemory()
+
+// asEncrypted makes a new disk that of an encrypted store.
+func asEncrypted(t tester, disk *memdisk.Disk) *memdisk.Disk {
+	require.NoError(t, disk.WriteFeatures(blockstore.Features(features.Of(features.Encryption))))
+	return disk
+}
+
 func openRig(t tester) *rig {
 	r := newRig(t, memdisk.New(64<<20))
 	r.open()
@@ -100,6 +111,9 @@ func (r *rig) tryOpen() (err error) {
 		r.store.Reserved, _ = r.disk.Reserve(r.store.Reserved)
 	}
 	r.store.Superblock.Features = blockstore.Features(r.disk.Features())
+	if r.store.keys == nil && r.disk.Features().Has(features.Encryption) {
+		r.store.keys = sharedKeys
+	}
 	r.Volume, err = Open(r.store, r.options)
 	return err
 }
