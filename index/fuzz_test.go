@@ -38,6 +38,7 @@ func sampleBatch() *Batch {
 		2: {Segment: 1, Offset: 10, StoredSize: 7, PlainSize: 7, References: 3, Dependants: 2},
 		3: sampleDelta(0),
 		4: sampleDelta(1),
+		5: {Segment: 2, StoredSize: 7, PlainSize: 7, References: 1, Seal: Seal{Generation: 1, Salt: [16]byte{1}}},
 	} {
 		_ = table.Set(id, block) // an index in memory cannot fail
 	}

@@ -97,6 +97,11 @@ func TestCopiesAgreeWithTheModel(t *testing.T) {
 	eachSeed(t, 8, 300, func(t *testing.T, r *rand.Rand) {
 		disks := []func(int64) *memdisk.Disk{memdisk.New, memdisk.NewWriteOnce}
 		w, target := newWorkload(newRig(t, disks[r.IntN(2)](64<<20)), r.IntN), newTarget(t, disks[r.IntN(2)](64<<20))
+		for _, side := range []*rig{w.rig, target} {
+			if r.IntN(2) == 0 {
+				side.withOwnKeys()
+			}
+		}
 		w.open()
 		copied := w.state()
 		for round := range 8 {

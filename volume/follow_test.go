@@ -23,7 +23,7 @@ func newObjectRig(t tester, disk *memdisk.Disk) *rig {
 
 func readerOn(t tester, writer *rig) *rig {
 	r := newObjectRig(t, writer.disk)
-	r.store.Superblock, r.options.ReadOnly = writer.store.Superblock, true
+	r.store.Superblock, r.store.keys, r.options.ReadOnly = writer.store.Superblock, writer.store.keys, true
 	r.open()
 	return r
 }

@@ -11,6 +11,8 @@
 //
 // The first two decode a delta by reading its bases too (delta.go). The caller need not know that a block is one.
 //
+// In an encrypted store, Append seals payloads (seal.go) and every read opens them (unseal.go). Callers never see ciphertext.
+//
 // # Invariants
 //
 // Any other read returns bytes that match the block's checksum, or an error. Only proven damage is reported as damage: a block
@@ -24,7 +26,7 @@
 //
 // # Locks
 //
-// The cache, the pins, the streams, the neighbours and the scratch memory each have a mutex. None is held during I/O or together with another, and callers
+// The cache, the pins, the streams, the neighbours, the sealers and the scratch memory each have a mutex. None is held during I/O or together with another, and callers
 // may hold any lock of their own when they call StartRead or Prefetch. Calls that wait or do I/O must be made without locks.
-// The mutex of the flushes is held during a flush, and only other flushes and SealSegment wait for it.
+// The mutex of the flushes is held during a flush, and only other flushes, SealSegment and EndSegments wait for it.
 package blocks
