@@ -3,11 +3,11 @@ package index
 import "sync/atomic"
 
 const (
-	// The caches have this many nodes of each kind. A node takes about 1.5 KiB, so the cache of a large file takes about 12 MiB.
+	// The caches have this many nodes of each kind. Most nodes take about 1.5 KiB, so a large file's cache takes about 12 MiB.
 	sharedCacheNodes = 4096
 	viewCacheNodes   = 256
-	// maxCachedNodeSize leaves out the leaves that have one large record.
-	maxCachedNodeSize = 2 << 10
+	// maxCachedNodeSize admits an ordinary page of blocks, and leaves out large extended attributes.
+	maxCachedNodeSize = 4 << 10
 )
 
 // nodeCache keeps decrypted nodes, each in the place that its number gives. It needs no lock. A node is found by its tag, so it

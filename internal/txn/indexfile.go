@@ -105,12 +105,7 @@ func (m *Manager) MaintainIndex(ctx context.Context, effort Effort) error {
 	if used-live > minDead {
 		compactErr = m.writeIndexFile(m.Index.Compact)
 	}
-	var resealErr error
-	if m.options.ReadOnly {
-		// A rotation reseals only the writer's file, so a follower looks after its own.
-		resealErr = m.resealLocked()
-	}
-	return errors.Join(flushErr, checkpointErr, compactErr, resealErr)
+	return errors.Join(flushErr, checkpointErr, compactErr)
 }
 
 func (m *Manager) isCheckpointDue(effort Effort, indexIsCurrent bool) bool {

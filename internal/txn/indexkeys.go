@@ -7,8 +7,10 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/crypt"
+	"github.com/gpufs/gpufs/internal/text/human"
 )
 
 const indexPurpose crypt.Purpose = "index"
@@ -43,11 +45,18 @@ func (d *Metadata) indexFile() index.File {
 // ResealIndex puts the index file under the current master key. Once it has succeeded, no older key opens any part of
 // that file, even after a power cut. It needs room for a second file, and fails as on a full disk without that.
 func (m *Manager) ResealIndex(ctx context.Context) error {
+	if !m.WritesIndex() {
+		return nil
+	}
 	if err := m.flushing.Lock(ctx); err != nil {
 		return err
 	}
 	defer m.flushing.Unlock()
-	if err := m.resealLocked(); err != nil {
+	switch err := m.writeIndexFile(m.Index.Reseal); {
+	case blockstore.IsFull(err):
+		live, _ := m.Index.Usage()
+		return fmt.Errorf("%w; free about %s for a second copy of %s", err, human.Bytes(live), m.backing.IndexPath)
+	case err != nil:
 		return err
 	}
 	// The index does not flush the renaming of a new file, be it this one or that of an earlier compaction.
@@ -56,12 +65,4 @@ func (m *Manager) ResealIndex(ctx context.Context) error {
 		return err
 	}
 	return errors.Join(folder.Sync(), folder.Close())
-}
-
-// resealLocked is called with m.flushing held.
-func (m *Manager) resealLocked() error {
-	if m.backing.Keys == nil || !m.WritesIndex() {
-		return nil
-	}
-	return m.writeIndexFile(m.Index.Reseal)
 }
