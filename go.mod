@@ -20,8 +20,10 @@ require (
 	github.com/spf13/pflag v1.0.10
 	github.com/stretchr/testify v1.12.1
 	go.etcd.io/bbolt v1.5.1
+	golang.org/x/crypto v0.62.0
 	golang.org/x/sync v0.22.0
 	golang.org/x/sys v0.51.0
+	golang.org/x/term v0.49.0
 	gorgonia.org/cu v0.9.6
 	pgregory.net/rapid v1.3.0
 )

@@ -17,7 +17,9 @@ func (f *File) private() privateFile     { return privateFile{f} }
 func (m *Memory) private() privateMemory { return privateMemory{m} }
 
 func init() {
-	private.SetKeys = func(s interface{ Limit(int64, func() int64) error }, keys *crypt.Keyring) { s.(*Store).keys = keys }
+	private.SetKeys = func(s interface {
+		Limit(int64, func() int64) error
+	}, keys *crypt.Keyring) { s.(*Store).keys = keys }
 	private.VolumeOf = func(v interface{ Freeze() error }) private.Volume { return v.(*Volume).private() }
 	private.FileOf = func(f interface{ NextHole(int64) (int64, error) }) private.File { return f.(*File).private() }
 	private.MemoryOf = func(m interface{ BlockBuffers() []byte }) private.Memory { return m.(*Memory).private() }

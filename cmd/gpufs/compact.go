@@ -6,19 +6,18 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/text/human"
 )
 
 func compactCommand() *cobra.Command {
-	return &cobra.Command{
+	return takesKey(&cobra.Command{
 		Use:     "compact TARGET",
 		Short:   "Free the space of overwritten and deleted data now",
 		Long:    "Free the space of overwritten and deleted data now. A mount frees most of it by itself over time.\nTARGET is a path in a mount, or a store.",
 		Example: "  gpufs compact /mnt/x",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(c *cobra.Command, args []string) error {
-			t, err := target.Find(args[0])
+			t, err := findTarget(c, args[0])
 			if err != nil {
 				return err
 			}
@@ -30,5 +29,5 @@ func compactCommand() *cobra.Command {
 				human.Bytes(before.DiskBytes), human.Bytes(after.DiskBytes), human.Bytes(after.StoredBytes))
 			return t.Loss()
 		},
-	}
+	})
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/cli/storecopy"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/text/human"
@@ -56,7 +57,8 @@ func keepingResultOf(c storecopy.Report) keepingResult {
 func neverNull(list []string) []string { return append([]string{}, list...) }
 
 func copyCommand() *cobra.Command {
-	var asJSON, verify, dryRun bool
+	var asJSON, verify, dryRun, decrypt bool
+	var toKey *keysource.Source
 	var keep string
 	command := &cobra.Command{
 		Use:   "copy SRC DST",
@@ -67,7 +69,9 @@ func copyCommand() *cobra.Command {
 			"DST changes in one step at the end. What was deleted from SRC is deleted from DST too. If a copy is cut short,\n" +
 			"the next run resumes it. Each run also checks that no part of DST is missing, and repairs it.\n\n" +
 			"With --keep N, DST also keeps the last N copies as snapshots named copy-TIME, whatever SRC deletes. A run that\n" +
-			"finds no file changed adds none. DST remembers N, so later runs need no flag.",
+			"finds no file changed adds none. DST remembers N, so later runs need no flag.\n\n" +
+			"With --to-key-file, DST is encrypted with that key. Otherwise the copy of an encrypted SRC has the key of SRC,\n" +
+			"unless you add --decrypt. A mount's own key_file= or key_command= stands in for --key-file.",
 		Example: "  gpufs copy /mnt/x s3://backups/node7 --keep 30\n  gpufs copy s3://backups/node7 /data/store",
 		Args:    cobra.ExactArgs(2),
 		RunE: func(c *cobra.Command, args []string) error {
@@ -75,19 +79,25 @@ func copyCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if decrypt && toKey.IsNamed() {
+				return usage.Errorf("--decrypt makes a copy that has no key; leave out either that or --to-key-file")
+			}
 			job, err := storecopy.New(args[0], args[1])
 			if err != nil {
 				return err
 			}
 			job.Verify, job.Keep, job.DryRun = verify, limit, dryRun
+			job.From.Key, job.ToKey, job.Decrypt = keyOf(c), *toKey, decrypt
 			return runCopy(c.Context(), job, asJSON)
 		},
 	}
 	command.Flags().StringVar(&keep, "keep", "", "keep the last `N` copies in DST from now on; 0 removes them all")
 	command.Flags().BoolVar(&dryRun, "dry-run", false, "say what would be added and removed, and change nothing")
 	command.Flags().BoolVar(&verify, "verify", false, "read every block of DST, and copy the damaged ones again")
+	command.Flags().BoolVar(&decrypt, "decrypt", false, "copy an encrypted SRC to a DST that is not encrypted")
+	toKey = keyFlag(command, "to-key-file")
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
 // parseKeep returns nil unless the flag was given.

@@ -71,7 +71,7 @@ func exportCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			export.Paths = args[2:]
+			t.Key, export.Paths = keyOf(c), args[2:]
 			return t.WithStore(false, func(source target.Offline) error {
 				return source.WithVolume(func(v *volume.Volume) error {
 					export.Volume, export.AbortReads = v, source.AbortRequests
@@ -82,7 +82,7 @@ func exportCommand() *cobra.Command {
 	}
 	command.Flags().StringVar(&export.Snapshot, "snapshot", "", "export from the snapshot with this `name`")
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
 func runExport(ctx context.Context, export *treecopy.Export, asJSON bool) error {

@@ -9,7 +9,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/api"
-	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/features"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/usage"
@@ -56,7 +55,7 @@ func featuresCommand() *cobra.Command {
 					return usage.Mark(err)
 				}
 			}
-			t, err := target.Find(args[0])
+			t, err := findTarget(c, args[0])
 			if err != nil {
 				return err
 			}
@@ -79,7 +78,7 @@ func featuresCommand() *cobra.Command {
 	_ = command.RegisterFlagCompletionFunc("enable", // fails only for a flag that does not exist
 		cobra.FixedCompletions(append(features.All().Names(), "all"), cobra.ShellCompDirectiveNoFileComp))
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
 func printFeatures(list api.FeatureList, asJSON bool) error {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/api"
-	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/volume"
@@ -50,7 +49,7 @@ func fsckCommand() *cobra.Command {
 		Example: "  gpufs fsck /mnt/x\n  gpufs fsck /data/store --repair",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(c *cobra.Command, args []string) error {
-			t, err := target.Find(args[0])
+			t, err := findTarget(c, args[0])
 			if err != nil {
 				return err
 			}
@@ -77,7 +76,7 @@ func fsckCommand() *cobra.Command {
 	}
 	command.Flags().BoolVar(&repair, "repair", false, "rebuild a lost or damaged index or log")
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
 // fsckResultOf makes every list empty rather than nil, so that JSON has no null.

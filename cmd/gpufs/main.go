@@ -30,7 +30,7 @@ import (
 var commands = []func() *cobra.Command{
 	mountCommand, unmountCommand, restartCommand, statsCommand, fsckCommand, compactCommand, benchCommand, duCommand, setCommand,
 	recompressCommand, snapshotCommand, cloneCommand, dedupCommand, importCommand, exportCommand, copyCommand, doctorCommand,
-	featuresCommand, deltaCommand, quotaCommand,
+	featuresCommand, deltaCommand, quotaCommand, keyCommand,
 }
 
 func main() {
@@ -110,6 +110,18 @@ func rootCommand() *cobra.Command {
 		root.AddCommand(command())
 	}
 	return root
+}
+
+// needsSubcommand is the RunE of a command that only has subcommands.
+func needsSubcommand(c *cobra.Command, args []string) error {
+	var verbs []string
+	for _, sub := range c.Commands() {
+		verbs = append(verbs, sub.Name())
+	}
+	if len(args) > 0 {
+		return usage.Errorf("unknown command %q; %s", args[0], spelling.Advice(args[0], verbs...))
+	}
+	return usage.Errorf("say what to do: %s %s or %s", c.CommandPath(), strings.Join(verbs[:len(verbs)-1], ", "), verbs[len(verbs)-1])
 }
 
 // version returns the version that the Go build took from the module or from Git.

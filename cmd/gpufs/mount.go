@@ -28,6 +28,9 @@ const optionsHelp = `Mount options, with their defaults in parentheses:
     create=yes|no           make a new store if STORE is missing or empty (yes)
     atime=on|off            record access times, as relatime does (off)
     self_service=on|off     let users read .snapshots, and recompress, dedup and delta their files (off)
+    encrypt                 make a new store encrypted, and refuse one that is not
+    key_file=FILE           read the key of an encrypted store from this file (a prompt)
+    key_command=COMMAND     run this command, which prints the key
     snapshot=NAME           mount that snapshot, read-only
     ro, allow_other, nosuid, nodev, noexec, sync, dirsync, and the other usual options of mount(8)
 

@@ -189,7 +189,7 @@ func listQuotasCommand() *cobra.Command {
 		Example: "  gpufs quota list /mnt/x",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(c *cobra.Command, args []string) error {
-			list, err := quotas.List(c.Context(), args[0])
+			list, err := quotas.List(c.Context(), args[0], keyOf(c))
 			if err != nil {
 				return err
 			}
@@ -204,7 +204,7 @@ func listQuotasCommand() *cobra.Command {
 		},
 	}
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
 func printQuotas(list []quotas.Named) error {

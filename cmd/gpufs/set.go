@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"strconv"
 
@@ -35,7 +34,7 @@ func setCommand() *cobra.Command {
 				return err
 			}
 			if isCap {
-				return setMaxSize(c.Context(), args[0], bytes, asJSON)
+				return setMaxSize(c, args[0], bytes, asJSON)
 			}
 			choices, err := setting.Parse(args[1:])
 			if err != nil {
@@ -59,11 +58,11 @@ func setCommand() *cobra.Command {
 		},
 	}
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
-func setMaxSize(ctx context.Context, name string, bytes int64, asJSON bool) error {
-	caps, err := setting.SetMaxSize(ctx, name, bytes)
+func setMaxSize(c *cobra.Command, name string, bytes int64, asJSON bool) error {
+	caps, err := setting.SetMaxSize(c.Context(), name, keyOf(c), bytes)
 	if err != nil {
 		return err
 	}

@@ -3,14 +3,12 @@ package main
 import (
 	"cmp"
 	"context"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/target"
-	"github.com/gpufs/gpufs/internal/text/spelling"
 	"github.com/gpufs/gpufs/internal/text/usage"
 	"github.com/gpufs/gpufs/volume"
 )
@@ -43,20 +41,11 @@ func snapshotCommand() *cobra.Command {
 		Long: "A snapshot is a read-only copy of the whole volume at one instant. Its files are under MOUNTPOINT/.snapshots/NAME.\n" +
 			"Only root and the mount's owner can use snapshots, unless the mount option self_service lets other users read them.",
 		Example: "  gpufs snapshot create /mnt/x monday\n  cp /mnt/x/.snapshots/monday/notes /mnt/x/\n  gpufs snapshot delete /mnt/x monday",
-		RunE: func(c *cobra.Command, args []string) error {
-			var verbs []string
-			for _, sub := range c.Commands() {
-				verbs = append(verbs, sub.Name())
-			}
-			if len(args) > 0 {
-				return usage.Errorf("unknown command %q; %s", args[0], spelling.Advice(args[0], verbs...))
-			}
-			return usage.Errorf("say what to do: gpufs snapshot %s or %s", strings.Join(verbs[:len(verbs)-1], ", "), verbs[len(verbs)-1])
-		},
+		RunE:    needsSubcommand,
 	}
 	command.AddCommand(
 		snapshotCreateCommand(),
-		orNamesForUsers(snapshotListCommand()),
+		takesKey(orNamesForUsers(snapshotListCommand())),
 		snapshotDiffCommand(),
 		snapshotRestoreCommand(),
 		snapshotDeleteCommand(),
@@ -77,7 +66,7 @@ func snapshotSubcommand(run func(context.Context, snapshotArgs) error, command *
 				return usage.Mark(err)
 			}
 		}
-		parsed.target, err = target.Find(args[0])
+		parsed.target, err = findTarget(c, args[0])
 		if err != nil {
 			return err
 		}

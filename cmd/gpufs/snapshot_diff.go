@@ -9,7 +9,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/api"
-	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/usage"
 	"github.com/gpufs/gpufs/volume"
@@ -41,7 +40,7 @@ func snapshotDiffCommand() *cobra.Command {
 				}
 				names[i] = name
 			}
-			t, err := target.Find(args[0])
+			t, err := findTarget(c, args[0])
 			if err != nil {
 				return err
 			}
@@ -56,7 +55,7 @@ func snapshotDiffCommand() *cobra.Command {
 		},
 	}
 	jsonFlag(command, &asJSON)
-	return command
+	return takesKey(command)
 }
 
 func printChangesAsJSON(changes []api.Change) error {

@@ -88,7 +88,7 @@ func snapshotScheduleCommand() *cobra.Command {
 			if err := schedule.CheckChange(change); err != nil {
 				return usage.Mark(err)
 			}
-			t, err := target.Find(args[0])
+			t, err := findTarget(c, args[0])
 			if err != nil {
 				return err
 			}
@@ -100,7 +100,7 @@ func snapshotScheduleCommand() *cobra.Command {
 	}
 	jsonFlag(command, &asJSON)
 	dryRunFlag(command, &dryRun)
-	return command
+	return takesKey(command)
 }
 
 func showSchedule(t target.Target, asJSON bool) error {

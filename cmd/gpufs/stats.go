@@ -185,22 +185,22 @@ func statsCommand() *cobra.Command {
 			case len(args) == 0:
 				return showAllStats(c.Context(), w.asJSON)
 			}
-			return showStats(c.Context(), args[0], w.asJSON)
+			return showStats(c, args[0], w.asJSON)
 		},
 	}
 	command.Flags().BoolVar(&w.asJSON, "json", false, "print JSON: one object for a TARGET, an array without one, and one object per line with --watch")
 	command.Flags().BoolVarP(&watching, "watch", "w", false, "print a line at each interval")
 	command.Flags().Float64Var(&seconds, "interval", 1, "seconds between lines")
 	command.Flags().IntVar(&w.count, "count", 0, "stop after `N` intervals")
-	return command
+	return takesKey(command)
 }
 
-func showStats(ctx context.Context, name string, asJSON bool) error {
-	t, err := target.Find(name)
+func showStats(c *cobra.Command, name string, asJSON bool) error {
+	t, err := findTarget(c, name)
 	if err != nil {
 		return err
 	}
-	found, err := t.Stats(ctx)
+	found, err := t.Stats(c.Context())
 	if err != nil {
 		return err
 	}

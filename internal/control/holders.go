@@ -20,8 +20,13 @@ func (d *Daemon) IsMountedHere() bool {
 
 // SharesView reports whether the daemon has this process's mount and pid namespaces, so that its paths and its pid mean the
 // same here.
-func (d *Daemon) SharesView() bool {
-	conn, err := dial(d.socket, d.owner)
+func (d *Daemon) SharesView() bool { return d.sharesViewAs(d.owner) }
+
+// IsOwn is like SharesView, but is false unless the daemon runs as root or as this user.
+func (d *Daemon) IsOwn() bool { return d.sharesViewAs(0) }
+
+func (d *Daemon) sharesViewAs(owner int) bool {
+	conn, err := dial(d.socket, owner)
 	if err != nil {
 		return false
 	}

@@ -49,16 +49,31 @@ func newMasterKey() masterKey { return masterKey(NewSalt()) }
 
 // Keyring holds the master keys of one store. The layers of a plain store have a nil Keyring.
 type Keyring struct {
-	store StoreID
-	state atomic.Pointer[state]
-	// changing serializes the replacements of state.
+	store Store
+	// storage is nil if there is no key file.
+	storage Storage
+	// private is the private half of the slot with the number unlockedBy.
+	private    seed
+	unlockedBy uint32
+	state      atomic.Pointer[state]
+
+	// changing serializes the replacements of state, and guards the fields below. It is held during I/O.
 	changing sync.Mutex
+	keep     func([]byte) error
+	// isWriter means that state is the authority, and that the key file is never read into it again.
+	isWriter bool
 }
 
 // state is what a Keyring knows at one moment. It is immutable.
 type state struct {
 	current Generation
 	masters map[Generation]masterKey
+	slots   []slot
+	// sequence, lastSlot and hasRemoved are as in header, and raw is one copy of the key file.
+	sequence   uint64
+	lastSlot   uint32
+	hasRemoved bool
+	raw        []byte
 }
 
 // InMemory returns a keyring with a random master key and no key file. It is for data that ends with the process.
@@ -80,27 +95,43 @@ func (k *Keyring) Generations() []Generation { return slices.Sorted(maps.Keys(k.
 // AEAD returns AES-256-GCM under the key that Derive gives. It is safe for concurrent use. The caller must never seal two
 // messages under one salt and one nonce.
 func (k *Keyring) AEAD(g Generation, purpose Purpose, salt []byte) (cipher.AEAD, error) {
-	key, err := k.Derive(g, purpose, salt)
+	master, err := k.master(g)
 	if err != nil {
 		return nil, err
 	}
-	defer clear(key)
-	return newGCM(key)
+	return master.aead(k.store.ID, purpose, salt)
 }
 
 // Derive returns a key of 32 bytes. If the generation is newer than the keyring, it first reads the key file again, since a
 // writer in another process may have begun a rotation.
 func (k *Keyring) Derive(g Generation, purpose Purpose, salt []byte) ([]byte, error) {
+	master, err := k.master(g)
+	if err != nil {
+		return nil, err
+	}
+	return master.derive(k.store.ID, purpose, salt)
+}
+
+func (k *Keyring) master(g Generation) (masterKey, error) {
 	if g > k.Current() {
 		if err := k.Refresh(); err != nil {
-			return nil, err
+			return masterKey{}, err
 		}
 	}
 	master, ok := k.state.Load().masters[g]
 	if !ok {
-		return nil, fmt.Errorf("%w: generation %d", ErrNoGeneration, g)
+		return master, fmt.Errorf("%w: generation %d", ErrNoGeneration, g)
 	}
-	return master.derive(k.store, purpose, salt)
+	return master, nil
+}
+
+func (m *masterKey) aead(store StoreID, purpose Purpose, salt []byte) (cipher.AEAD, error) {
+	key, err := m.derive(store, purpose, salt)
+	if err != nil {
+		return nil, err
+	}
+	defer clear(key)
+	return newGCM(key)
 }
 
 func (m *masterKey) derive(store StoreID, purpose Purpose, salt []byte) ([]byte, error) {
@@ -115,14 +146,15 @@ func newGCM(key []byte) (cipher.AEAD, error) {
 	return cipher.NewGCM(block)
 }
 
-// Refresh reads the key file again.
-func (k *Keyring) Refresh() error { return nil }
-
 // BeginRotation makes a new master key the current one, and returns its generation. The older keys remain until DropBefore.
 func (k *Keyring) BeginRotation() (Generation, error) {
 	var begun Generation
 	err := k.change(func(s *state) error {
+		if len(s.masters) == maxGenerations {
+			return errors.New("too many rotations are unfinished; let this one end first")
+		}
 		s.current++
+		s.hasRemoved = false
 		s.masters[s.current], begun = newMasterKey(), s.current
 		return nil
 	})
@@ -137,17 +169,38 @@ func (k *Keyring) DropBefore(g Generation) error {
 	})
 }
 
-// change applies an edit to a copy of the state, and publishes the copy.
+// change applies an edit to a copy of the state, stores the copy, and then publishes it.
 func (k *Keyring) change(edit func(*state) error) error {
 	k.changing.Lock()
 	defer k.changing.Unlock()
-	next := *k.state.Load()
-	next.masters = maps.Clone(next.masters)
+	stored := k.state.Load()
+	next := *stored
+	next.masters, next.slots = maps.Clone(next.masters), slices.Clone(next.slots)
+	next.sequence++
 	if err := edit(&next); err != nil {
 		return err
 	}
+	if err := k.write(stored, &next); err != nil {
+		return err
+	}
+	k.isWriter = true
 	k.state.Store(&next)
-	return nil
+	return k.updatePass(&next, &next)
+}
+
+func (k *Keyring) write(stored, next *state) (err error) {
+	if k.storage == nil {
+		return nil
+	}
+	next.raw, err = next.encode(k.store)
+	if err != nil {
+		return err
+	}
+	// If this process dies during the write, the next one must be able to open either file.
+	if err := k.updatePass(stored, next); err != nil {
+		return err
+	}
+	return k.storage.WriteKeyFile(next.file())
 }
 
 // Only returns a keyring that has one of the master keys and no key file. It shows what that key alone can open.

@@ -64,6 +64,9 @@ func (d *daemon) prepare() error {
 		err = d.checkBlockSize(blockSize)
 	}
 	if err == nil {
+		err = d.checkPass()
+	}
+	if err == nil {
 		err = d.acquireResources()
 	}
 	if err == nil && d.promotesFollower() {
@@ -90,6 +93,9 @@ func (d *daemon) reopenStore(signals <-chan os.Signal) (err error) {
 
 func (d *daemon) adoptMount() (err error) {
 	d.mount = mounttable.Mount{Point: d.config.Mountpoint, Source: string(d.config.Store), Device: d.inherited.Device, Flags: d.inherited.Flags}
+	if err := d.unlockAgain(); err != nil {
+		return err
+	}
 	if err := d.bindPostponedMetrics(); err != nil {
 		return err
 	}

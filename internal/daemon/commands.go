@@ -52,6 +52,9 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.SetMaxSize, d.setMaxSize)
 	handleOnVolume(d, api.SetQuota, d.setQuota)
 	handleOnVolume(d, api.ListQuotas, d.listQuotas)
+	handleOnVolume(d, api.ListKeys, d.listKeys)
+	handleOnVolume(d, api.AddKey, d.addKey)
+	handleOnVolume(d, api.RemoveKey, d.removeKey)
 	handleOnVolume(d, api.ListFeatures, d.listFeatures)
 	handleOnVolume(d, api.EnableFeatures, d.enableFeatures)
 }
@@ -107,6 +110,7 @@ var typedNames = map[string]string{
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
 	api.DeleteSnapshots.Name: "snapshot delete", api.PruneSnapshots.Name: "snapshot prune", api.SetSchedule.Name: "snapshot schedule",
 	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",
+	api.ListKeys.Name: "key list", api.AddKey.Name: "key add", api.RemoveKey.Name: "key remove",
 	api.SetQuota.Name: "quota set", api.ListQuotas.Name: "quota list",
 }
 

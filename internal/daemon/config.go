@@ -25,6 +25,9 @@ type Config struct {
 	Options        mountopt.Options
 	// OptionLists are the lists that Options was parsed from.
 	OptionLists []string
+
+	// secret is nil unless ReadKey has read one.
+	secret []byte
 }
 
 // NewConfig checks and resolves the arguments of a mount. The source is a store's name or DefaultSource.
@@ -34,6 +37,10 @@ func NewConfig(source, mountpoint string, optionLists []string) (Config, error) 
 		return Config{}, err
 	}
 	optionLists = slices.DeleteFunc(slices.Clone(optionLists), func(list string) bool { return list == "" })
+	optionLists, err = options.WithAbsoluteKeyFile(optionLists)
+	if err != nil {
+		return Config{}, err
+	}
 	c := Config{IsDefaultStore: source == DefaultSource, Options: options, OptionLists: optionLists}
 	c.Mountpoint, err = store.ResolveLocalPath(mountpoint)
 	if err != nil {

@@ -53,6 +53,8 @@ type daemon struct {
 	memory *volume.Memory
 	engine *engine.Engine
 	kept   *kept.Memory
+	// pass is nil unless the store is encrypted.
+	pass *os.File
 	// These are nil unless the option metrics is given. The listener has a duplicate of the socket.
 	metricsListener net.Listener
 	metricsSocket   *os.File
@@ -97,6 +99,9 @@ func newDaemon(link *supervisor.Link) (_ *daemon, err error) {
 	}
 	d.config, err = d.inherited.config()
 	if err != nil {
+		return nil, err
+	}
+	if err := d.takeSecret(); err != nil {
 		return nil, err
 	}
 	inquiry.TicketKey = d.inherited.TicketKey
@@ -171,7 +176,7 @@ func (d *daemon) becomeReady(signals chan os.Signal) error {
 			return err
 		}
 		d.lifecycle.advance(starting, serving)
-		d.log.Info("restarted", "cause", d.link.Cause, "options", strings.Join(d.config.OptionLists, ","), "pid", os.Getpid())
+		d.log.Info("restarted", "cause", d.link.Cause, "options", strings.Join(d.config.publicOptions(), ","), "pid", os.Getpid())
 		if err := d.control.ListenOn(d.take(controlFile)); err != nil {
 			return err
 		}
@@ -309,5 +314,9 @@ func (d *daemon) close() error {
 		d.store.AbortRequests()
 	}
 	d.lifecycle.awaitUnused()
+	if !d.config.Store.IsBucket() {
+		// A bucket is not asked, since an idle mount must be able to end during an outage.
+		d.mendKeyFile()
+	}
 	return errors.Join(d.volume.Close(), d.store.Close())
 }

@@ -45,7 +45,10 @@ type inheritance struct {
 // These are the names under which the supervisor holds files. Like the keys above, they never change.
 const (
 	// readyFile is the pipe to Spawn, which only the first daemon gets.
-	readyFile   = "ready"
+	readyFile = "ready"
+	// secretFile has the user's key, and only the first daemon gets that too. passFile is what later daemons unlock the store with.
+	secretFile  = "secret"
+	passFile    = "key-pass"
 	lockFile    = "store-lock"
 	controlFile = "control"
 	logFile     = "log"
@@ -96,6 +99,9 @@ func (d *daemon) entrust() error {
 	}
 	if lock := d.store.Lock(); lock != nil {
 		files[lockFile] = lock
+	}
+	if d.pass != nil {
+		files[passFile] = d.pass
 	}
 	if d.metricsSocket != nil {
 		files[d.metricsFile()] = d.metricsSocket

@@ -68,6 +68,9 @@ func (d *daemon) changedOptions(given []string, replace bool) ([]string, error) 
 	if err := CheckChange(running, &wanted); err != nil {
 		return nil, err
 	}
+	if err := d.checkKeyOptions(&wanted); err != nil {
+		return nil, err
+	}
 	if !d.config.Store.IsBucket() && wanted.Bucket != mountopt.Defaults().Bucket {
 		return nil, api.Errorf(api.CodeBadRequest, "%v", errBucketOptions)
 	}
@@ -112,6 +115,7 @@ func (d *daemon) restart(ctx context.Context, cause api.RestartCause, amend func
 		return err
 	}
 	defer d.endTransition()
+	d.mendKeyFile()
 	next := d.bequest()
 	if err := amend(&next); err != nil {
 		return err

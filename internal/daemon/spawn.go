@@ -37,11 +37,16 @@ func Spawn(ctx context.Context, config Config, user io.Writer) error {
 	if err != nil {
 		return err
 	}
+	secret, err := config.packSecret()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = secret.Close() }() // It may be nil.
 	fromDaemon, toParent, err := os.Pipe()
 	if err != nil {
 		return err
 	}
-	args := []string{"mount", "--foreground", "--options=" + strings.Join(config.OptionLists, ",")}
+	args := []string{"mount", "--foreground", "--options=" + strings.Join(config.publicOptions(), ",")}
 	if !config.IsDefaultStore {
 		args = append(args, string(config.Store))
 	}
@@ -50,6 +55,9 @@ func Spawn(ctx context.Context, config Config, user io.Writer) error {
 	child.Dir = "/"
 	child.Env = append(os.Environ(), readyVariable+"="+program)
 	child.ExtraFiles = []*os.File{toParent}
+	if secret != nil {
+		child.Env, child.ExtraFiles = append(child.Env, secretVariable+"=1"), append(child.ExtraFiles, secret)
+	}
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := errors.Join(child.Start(), toParent.Close()); err != nil {
 		return err

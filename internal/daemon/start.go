@@ -68,6 +68,7 @@ func (d *daemon) start() (err error) {
 			_ = d.store.Close()
 		}
 	}()
+	defer d.forgetSecret()
 	mustCreate, err := d.openStore()
 	if err != nil {
 		return err
@@ -81,7 +82,7 @@ func (d *daemon) start() (err error) {
 
 	if mustCreate {
 		blockSize := cmp.Or(d.config.Options.BlockSize, codec.MaxBlockSize)
-		d.store, err = store.Create(d.config.Store, blockSize, features.All(), d.bucketOptions())
+		d.store, err = store.CreateWithKey(d.config.Store, blockSize, features.All(), d.bucketOptions(), d.config.secret)
 		if err != nil {
 			return err
 		}
@@ -111,13 +112,13 @@ func (d *daemon) bucketOptions() bucket.Options {
 // openStore opens the store if it exists. Otherwise it reports that the store must be created, if the options allow that.
 func (d *daemon) openStore() (mustCreate bool, err error) {
 	options := &d.config.Options
-	d.store, err = storeopen.Open(d.config.Store, !options.ReadOnly(), d.bucketOptions())
+	d.store, err = storeopen.OpenUnlocked(d.config.Store, !options.ReadOnly(), d.bucketOptions(), d.config.key())
 	mustCreate = errors.Is(err, store.ErrVacant) && !options.ReadOnly()
 	switch {
 	case mustCreate && !options.Create:
 		return false, fmt.Errorf("%w, or leave out create=no to make a new store there", err)
 	case mustCreate:
-		return true, nil
+		return true, d.readNewSecret()
 	case err != nil:
 		return false, err
 	}
@@ -179,6 +180,9 @@ func (d *daemon) startEngine() (err error) {
 }
 
 func (d *daemon) openAndMount() error {
+	if err := d.keepPass(nil); err != nil {
+		return err
+	}
 	if err := d.openVolume(nil); err != nil {
 		return err
 	}

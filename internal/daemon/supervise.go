@@ -37,6 +37,11 @@ func Run(config Config) (err error) {
 		Options: api.Texts(config.OptionLists), MountID: rand.Text(), TicketKey: rand.Text(),
 	}
 	files := supervisor.Files{}
+	if secret, err := config.secretForFirstDaemon(); err != nil {
+		return err
+	} else if secret != nil {
+		files[secretFile] = secret
+	}
 	program := os.Getenv(readyVariable)
 	if program != "" {
 		syscall.CloseOnExec(readyDescriptor)

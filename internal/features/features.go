@@ -118,6 +118,16 @@ func Implemented() Set {
 	return all
 }
 
+// Named returns the feature of this binary that has a name.
+func Named(name string) (Feature, bool) {
+	for f := range known {
+		if f.Name == name {
+			return f, true
+		}
+	}
+	return Feature{}, false
+}
+
 // ErrEncryptionIsFixed is the answer to an attempt to encrypt an existing store.
 var ErrEncryptionIsFixed = errors.New("only a new store can be encrypted; " +
 	"make an encrypted copy with gpufs copy STORE NEW_STORE --to-key-file FILE")

@@ -3,4 +3,6 @@ package private
 import "github.com/gpufs/gpufs/internal/crypt"
 
 // SetKeys gives a *volume.Store the keys of an encrypted store. Package volume sets it.
-var SetKeys func(store interface{ Limit(int64, func() int64) error }, keys *crypt.Keyring)
+var SetKeys func(store interface {
+	Limit(int64, func() int64) error
+}, keys *crypt.Keyring)

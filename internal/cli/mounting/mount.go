@@ -22,7 +22,13 @@ import (
 
 // Mount starts a mount in the background, and returns once it works. If the user interrupts it, nothing is mounted.
 func Mount(ctx context.Context, config daemon.Config) error {
+	if err := config.ReadKey(); err != nil {
+		return err
+	}
 	if old := replaceableAt(config.Mountpoint); old != nil {
+		if err := config.CheckKey(); err != nil {
+			return err
+		}
 		if done, err := restartInPlace(ctx, old, config); done {
 			return err
 		}
@@ -38,7 +44,13 @@ func Mount(ctx context.Context, config daemon.Config) error {
 // MountInForeground makes this process the supervisor of a mount, as daemon.Run does.
 func MountInForeground(config daemon.Config) error {
 	if !daemon.IsSpawned() {
+		if err := config.ReadKey(); err != nil {
+			return err
+		}
 		if old := replaceableAt(config.Mountpoint); old != nil {
+			if err := config.CheckKey(); err != nil {
+				return err
+			}
 			if err := makeWay(old, config); err != nil {
 				return err
 			}

@@ -26,8 +26,8 @@ func remount(ctx context.Context, path string, options []string, fake bool) erro
 	}
 	options = slices.DeleteFunc(options, func(option string) bool {
 		key, value, _ := strings.Cut(option, "=")
-		// A relative cache_dir, which comes from fstab, meant another directory when it was first given.
-		isRelative := key == "cache_dir" && !filepath.IsAbs(strings.Trim(value, `"`))
+		// A relative path, which comes from fstab, meant another directory when it was first given.
+		isRelative := (key == "cache_dir" || key == "key_file") && !filepath.IsAbs(strings.Trim(value, `"`))
 		return isRelative || slices.Contains([]string{"remount", "user_id", "group_id", "max_read"}, key)
 	})
 	running, wanted, err := parseChange(t, options)

@@ -37,6 +37,9 @@ func Restart(ctx context.Context, path string, optionLists []string) error {
 		}
 		options = append(options, "cache_dir="+mountopt.Quote(dir))
 	}
+	if options, err = given.WithAbsoluteKeyFile(options); err != nil {
+		return err
+	}
 	t, err := findMounted(path)
 	if err != nil {
 		return err

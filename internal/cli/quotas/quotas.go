@@ -17,6 +17,7 @@ import (
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/daemon/toapi"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/sys/accounts"
 	"github.com/gpufs/gpufs/internal/text/usage"
@@ -86,7 +87,7 @@ func (s Subject) check(file target.File, t target.Target) error {
 }
 
 // List returns the quotas of a mount or a store that the caller may see: users, groups and directories, each sorted by name.
-func List(ctx context.Context, name string) ([]Named, error) {
+func List(ctx context.Context, name string, key keysource.Source) ([]Named, error) {
 	t, err := target.FindForAnyUser(name)
 	if err != nil {
 		return nil, err
@@ -97,6 +98,7 @@ func List(ctx context.Context, name string) ([]Named, error) {
 		top = t.Mountpoint()
 		list, _, err = target.Do(ctx, t.Daemon, api.ListQuotas, api.None{}, nil)
 	} else {
+		t.Key = key
 		err = t.WithVolume(false, func(v *volume.Volume) (err error) {
 			list, err = listStored(private.VolumeOf(v), name)
 			return err

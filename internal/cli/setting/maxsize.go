@@ -8,6 +8,7 @@ import (
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/text/usage"
 )
 
@@ -39,12 +40,13 @@ func ParseMaxSize(args []string) (bytes int64, found bool, err error) {
 }
 
 // SetMaxSize stores a cap with a store, which is named by itself or by its mountpoint. It returns the caps that then apply.
-func SetMaxSize(ctx context.Context, name string, bytes int64) (api.MaxSize, error) {
+func SetMaxSize(ctx context.Context, name string, key keysource.Source, bytes int64) (api.MaxSize, error) {
 	t, err := target.Find(name)
 	if err != nil {
 		return api.MaxSize{}, err
 	}
 	if t.Daemon == nil {
+		t.Key = key
 		return api.MaxSize{Stored: bytes}, t.WithStore(true, func(o target.Offline) error { return o.StoreMaxSize(bytes) })
 	}
 	if t.Path != t.Mount.Point || t.Mount.Subtree {

@@ -17,6 +17,7 @@ import (
 	"github.com/gpufs/gpufs/internal/cli/target"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/features"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
@@ -27,6 +28,9 @@ import (
 type Copy struct {
 	From target.Target
 	To   store.Location
+	// ToKey is the key that the user has named for the destination. Decrypt allows a plain copy of an encrypted source.
+	ToKey   keysource.Source
+	Decrypt bool
 	// Verify also reads every block of the destination.
 	Verify bool
 	// Keep, unless it is nil, sets the number of copies that the destination keeps.
@@ -66,6 +70,7 @@ func New(source, destination string) (*Copy, error) {
 
 // Run makes the destination equal to the source. If a signal or an error stops the copy, the next run resumes it.
 func (c *Copy) Run(ctx context.Context) (report Report, err error) {
+	c.From.Key = c.From.StoreKey().Remembering()
 	if c.From.Daemon != nil && !c.From.Daemon.Status.ReadOnly {
 		report, err = c.copyFromWriter(ctx)
 	} else {
@@ -120,6 +125,9 @@ func (c *Copy) copyFromStore(ctx context.Context) (report Report, err error) {
 // daemon must keep them all and can free no space. So the destination, which may take long to open, is opened before that.
 func (c *Copy) copyFromWriter(ctx context.Context) (report Report, err error) {
 	enabled, err := c.featuresOfWriter(ctx)
+	if err == nil {
+		err = c.checkWritersKey(enabled)
+	}
 	if err != nil {
 		return report, err
 	}
@@ -156,11 +164,11 @@ func (c *Copy) featuresOfWriter(ctx context.Context) (enabled features.Set, err 
 		if !listed.Enabled {
 			continue
 		}
-		one, err := features.Parse(listed.Name)
-		if err != nil {
+		one, ok := features.Named(listed.Name)
+		if !ok {
 			return enabled, features.Unknown("the feature " + listed.Name)
 		}
-		enabled = enabled.Union(one)
+		enabled = enabled.Union(features.Of(one))
 	}
 	return enabled, err
 }
@@ -178,6 +186,9 @@ func (c *Copy) withVolumeBesideWriter(use func(*volume.Volume) error) error {
 	opened, err := store.OpenBesideWriter(c.From.Store, filepath.Join(scratch, "index.db"))
 	if err == nil {
 		err = target.Use(opened, false, func(source target.Offline) error {
+			if err := storeopen.Unlock(opened, c.From.Key); err != nil {
+				return err
+			}
 			return source.WithVolume(func(v *volume.Volume) error {
 				// The index stays open after its name is removed, so a copy that is killed leaves nothing behind.
 				return errors.Join(os.RemoveAll(scratch), use(v))
@@ -194,7 +205,8 @@ func (c *Copy) withDestination(blockSize int, enabled features.Set, use func(tar
 		return fmt.Errorf("cannot copy store %s: %w", c.From.Store, err)
 	}
 	options := storeopen.CommandOptions(os.Stderr)
-	opened, err := storeopen.Open(c.To, !c.DryRun, options)
+	key := c.destinationKey(enabled.Has(features.Encryption))
+	opened, err := c.openDestination(key, options)
 	if errors.Is(err, store.ErrVacant) {
 		if c.DryRun {
 			return use(target.Offline{Options: volume.Options{Setting: codec.Default()}})
@@ -202,7 +214,7 @@ func (c *Copy) withDestination(blockSize int, enabled features.Set, use func(tar
 		if c.Keep != nil && *c.Keep > 0 {
 			enabled = enabled.Union(features.Of(features.Retention))
 		}
-		opened, err = store.Create(c.To, blockSize, enabled, options)
+		opened, err = c.createDestination(blockSize, enabled, key, options)
 	}
 	if err != nil {
 		return err

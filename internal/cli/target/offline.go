@@ -73,17 +73,21 @@ func (t Target) WithStore(writable bool, use func(Offline) error) error {
 }
 
 func (t Target) withStore(writable bool, options bucket.Options, use func(Offline) error) error {
-	opened, err := storeopen.Open(t.Store, writable, options)
+	opened, err := storeopen.OpenUnlocked(t.Store, writable, options, t.StoreKey())
+	if err != nil {
+		return t.explainNoStore(err)
+	}
+	return Use(opened, writable, use)
+}
+
+func (t Target) explainNoStore(err error) error {
 	if errors.Is(err, blockstore.ErrNoStore) && !t.Store.IsBucket() {
 		if daemon, err := control.ForMountpoint(string(t.Store)); err == nil && daemon.Status.State == api.Finishing {
 			return errors.New(daemon.WhatItStillStores())
 		}
 		return fmt.Errorf("%s is %w; gpufs stats lists the mounts", t.Store, errNoTarget)
 	}
-	if err != nil {
-		return err
-	}
-	return Use(opened, writable, use)
+	return err
 }
 
 // WithVolume opens the target's store and volume in this process for the duration of a call.

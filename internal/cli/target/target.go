@@ -11,6 +11,7 @@ import (
 	"os"
 
 	"github.com/gpufs/gpufs/internal/control"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 )
@@ -18,6 +19,8 @@ import (
 // Target is what a command works on.
 type Target struct {
 	Store store.Location
+	// Key is the key that the user has named, if any. Find leaves it empty.
+	Key keysource.Source
 	// Daemon is nil if the store is not mounted. The fields below are then zero too.
 	Daemon *control.Daemon
 	// Path is the resolved path that the user named, and Mount is the mount that contains it. The name of a mounted store

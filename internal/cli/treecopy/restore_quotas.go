@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/cli/quotas"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/sys/mounttable"
 )
 
@@ -18,7 +19,7 @@ func (r *Restore) quotasAtRisk(ctx context.Context) []quotas.Named {
 		return nil
 	}
 	// The store may have no quotas, or the daemon may be out of reach from a container. Neither should stop a restore.
-	all, _ := quotas.List(ctx, r.Mountpoint)
+	all, _ := quotas.List(ctx, r.Mountpoint, keysource.Source{})
 	return slices.DeleteFunc(all, func(q quotas.Named) bool {
 		return q.Kind != api.DirectoryQuota || !mounttable.Within(r.to.path(string(q.Path)), r.Path)
 	})

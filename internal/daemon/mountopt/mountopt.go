@@ -17,6 +17,7 @@ import (
 	"github.com/gpufs/gpufs/codec"
 	"github.com/gpufs/gpufs/fs"
 	"github.com/gpufs/gpufs/gpu"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/policy"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/store/bucket"
@@ -50,6 +51,8 @@ type Options struct {
 	Create, Atime, AllowOther bool
 	// SelfService lets other users into .snapshots, and lets them run some jobs on their own files.
 	SelfService bool
+	// Key has key_file= and key_command=. Its field Required is the option encrypt.
+	Key keysource.Source
 	// Flags are those of mount(2).
 	Flags  uintptr
 	Bucket BucketOptions
@@ -119,6 +122,9 @@ var valueOptions = map[string]func(o *Options, value string) error{
 		return volume.CheckSnapshotName(value)
 	},
 
+	"key_file":    parseKeyFile,
+	"key_command": parseKeyCommand,
+
 	"cache_dir": func(o *Options, value string) error {
 		if value == "" {
 			return errors.New("the value is empty; name a folder")
@@ -134,7 +140,7 @@ var valueOptions = map[string]func(o *Options, value string) error{
 }
 
 // caseSensitiveOptions have names or paths as their values. All other values are converted to lower case.
-var caseSensitiveOptions = []string{"snapshot", "cache_dir"}
+var caseSensitiveOptions = []string{"snapshot", "cache_dir", "key_file", "key_command"}
 
 // flagWords has the word that sets each flag of mount(2), followed by the word that clears it, if there is one.
 var flagWords = map[uintptr][]string{
@@ -217,8 +223,8 @@ func IsUnknown(option string) bool { return errors.Is(new(Defaults()).apply(opti
 
 func (o *Options) apply(option string) error {
 	option = strings.TrimSpace(option)
-	key, value, hasValue := strings.Cut(option, "=")
-	key = strings.ReplaceAll(strings.ToLower(strings.TrimSpace(key)), "-", "_")
+	_, value, hasValue := strings.Cut(option, "=")
+	key := keyOf(option)
 	if key == selfService && !hasValue {
 		value = "on"
 	}
@@ -248,6 +254,10 @@ func (o *Options) applyFlag(word string) bool {
 		o.AllowOther = true
 		return true
 	}
+	if word == "encrypt" {
+		o.Key.Required = true
+		return true
+	}
 	for flag, words := range flagWords {
 		switch slices.Index(words, word) {
 		case 0:
@@ -263,7 +273,7 @@ func (o *Options) applyFlag(word string) bool {
 
 // Names lists the options that have an effect.
 func Names() []string {
-	names := append(slices.Sorted(maps.Keys(valueOptions)), "allow_other")
+	names := append(slices.Sorted(maps.Keys(valueOptions)), "allow_other", "encrypt")
 	for _, flag := range slices.Sorted(maps.Keys(flagWords)) {
 		names = append(names, flagWords[flag]...)
 	}
@@ -274,10 +284,17 @@ func Names() []string {
 func TakesValue(name string) bool { return valueOptions[name] != nil }
 
 func unknownOption(option, key string) error {
+	if slices.Contains(secretOptions, key) {
+		return errSecretOption(key)
+	}
 	if policy.IsSwitch(key) {
 		return fmt.Errorf("%w %q; the store keeps this setting, so mount without it and run gpufs set MOUNTPOINT %s=auto", errUnknownOption, option, key)
 	}
 	nearest := spelling.Nearest(key, append(Names(), ignoredOptions...)...)
+	if nearest == "key_command" {
+		// The command may have a token in it.
+		option = key
+	}
 	if nearest == "" {
 		return fmt.Errorf("%w %q; gpufs mount --help lists the options", errUnknownOption, option)
 	}

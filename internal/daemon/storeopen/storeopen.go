@@ -130,5 +130,11 @@ func Check(opened *store.Opened, checkVolume func() (volume.Report, error)) (vol
 	if !opened.SuperblockIsWhole() {
 		report.LogProblems = append(report.LogProblems, "one copy of the superblock is damaged")
 	}
+	if opened.Keys != nil && err == nil {
+		var whole bool
+		if whole, err = opened.Keys.IsWhole(); err == nil && !whole {
+			report.LogProblems = append(report.LogProblems, "a copy of the key file is damaged or missing")
+		}
+	}
 	return report, err
 }

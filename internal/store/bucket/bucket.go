@@ -36,6 +36,8 @@ type Options struct {
 	// Waiting is called with the reason when opening has to wait for another writer's lease.
 	Waiting    func(why string)
 	Succession Succession
+	// Admit may be nil. A writer calls it as Glimpse does, and opens the store only if it succeeds.
+	Admit func(*Bucket) error
 }
 
 // DefaultOptions returns the default times. The caller must set CacheDir, Log and Waiting.
@@ -84,6 +86,9 @@ func Open(l Location, writable bool, options Options) (*Bucket, error) {
 	}
 	if err == nil && writable {
 		err = b.checkFeatures()
+	}
+	if err == nil && writable && options.Admit != nil {
+		err = options.Admit(b)
 	}
 	if err == nil && writable && !options.Succession.Continues {
 		err = b.checkConditions()

@@ -39,16 +39,25 @@ func (b *Bucket) KeepLease() {
 }
 
 // Peek reads the superblock, and checks the cache's folder. It takes no lease.
-func Peek(l Location, options Options) (blockstore.Superblock, error) {
+func Peek(l Location, options Options) (superblock blockstore.Superblock, err error) {
+	err = Glimpse(l, options, func(b *Bucket) error {
+		superblock = b.Superblock
+		return checkCacheDir(options.CacheDir)
+	})
+	return superblock, err
+}
+
+// Glimpse calls use with a bucket in which only Superblock and ReadSetting work. It writes nothing.
+func Glimpse(l Location, options Options, use func(*Bucket) error) error {
 	b, err := connect(l, options)
 	if err != nil {
-		return blockstore.Superblock{}, err
+		return err
 	}
 	defer b.interrupt()
 	if err := b.readSuperblock(); err != nil {
-		return blockstore.Superblock{}, err
+		return err
 	}
-	return b.Superblock, checkCacheDir(options.CacheDir)
+	return use(b)
 }
 
 // IsOutage reports whether an error is that of a request that may succeed later.

@@ -1,0 +1,35 @@
+package daemon
+
+import (
+	"errors"
+
+	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/daemon/keyslots"
+)
+
+// errKeysFromOutside refuses root in a container, who could otherwise give itself a key that outlasts its access to the mount.
+var errKeysFromOutside = errors.New("keys can be changed only from the daemon's own mount namespace; run this where the store was mounted")
+
+func (d *daemon) listKeys(volumeCall, api.None) (api.KeyList, error) { return keyslots.List(d.store) }
+
+func (d *daemon) addKey(c volumeCall, args api.AddKeyArgs) (api.KeyChange, error) {
+	if !c.SharesView {
+		return api.KeyChange{}, errKeysFromOutside
+	}
+	change, err := keyslots.Add(d.store, args)
+	if err == nil {
+		d.log.Info("a key has been added", "slot", change.Slot.Number, "uid", c.Caller.UID)
+	}
+	return change, err
+}
+
+func (d *daemon) removeKey(c volumeCall, args api.RemoveKeyArgs) (api.KeyChange, error) {
+	if !c.SharesView {
+		return api.KeyChange{}, errKeysFromOutside
+	}
+	change, err := keyslots.Remove(d.store, args)
+	if err == nil {
+		d.log.Info("a key has been removed", "slot", change.Slot.Number, "uid", c.Caller.UID)
+	}
+	return change, err
+}
