@@ -7,5 +7,6 @@ func (v privateVolume) Health() private.Health {
 	h.LastCommitAge, h.UncommittedAge = v.txn.Ages()
 	h.CacheHits, h.CacheMisses = v.txn.Blocks.CacheCounts()
 	h.LastBackup = v.lastBackup.Time(v.txn)
+	h.Healing = v.healer.Status()
 	return h
 }

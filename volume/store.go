@@ -10,6 +10,7 @@ import (
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/crypt"
 	"github.com/gpufs/gpufs/internal/kept"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 )
 
@@ -32,6 +33,8 @@ type Store struct {
 	capped     *blockstore.Capped
 	unlimited  blockstore.Disk
 	keys       *crypt.Keyring
+	// backup is nil, or is where to find good copies of damaged blocks.
+	backup *private.Backup
 }
 
 // StoreIn describes a store in a local folder.

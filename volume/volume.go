@@ -15,6 +15,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/clean"
 	"github.com/gpufs/gpufs/internal/jobs/dedup"
 	"github.com/gpufs/gpufs/internal/jobs/delta"
+	"github.com/gpufs/gpufs/internal/jobs/heal"
 	"github.com/gpufs/gpufs/internal/jobs/recompress"
 	"github.com/gpufs/gpufs/internal/jobs/retention"
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
@@ -84,6 +85,7 @@ type layers struct {
 	delta        *delta.Job
 	auto         *auto.Watcher
 	retention    *retention.Job
+	healer       *heal.Job
 
 	// Only a writer has these.
 	maintenance, reclaiming, freeingBases, counting *jobs.Task
@@ -111,11 +113,17 @@ func Open(store Store, options Options) (*Volume, error) {
 
 func open(store Store, options Options, recovery txn.Options) (*Volume, error) {
 	recovery.UseRedoLog = true
+	backupSource := heal.NewSource(store.backup)
+	var healer *heal.Job
+	// Replaying the intent log can already meet a damaged block.
+	recovery.BeforeReads = func(m *txn.Manager) { healer = heal.New(m, backupSource) }
 	m, err := txn.Open(store.internal(), recovery)
 	if err != nil {
+		backupSource.Close()
 		return nil, err
 	}
 	v := &Volume{&layers{txn: m, scheduler: jobs.NewScheduler(), kept: options.Memory.kept, snapshots: snapshots.New(m)}, context.Background()}
+	v.healer = healer
 	switch {
 	case m.Follows():
 		err = v.startFollower(options)
@@ -202,6 +210,7 @@ func (v *Volume) Close() error {
 // closeLayers stops each layer before the one below it, and commits nothing.
 func (l *layers) closeLayers() error {
 	l.scheduler.Stop()
+	l.healer.Close()
 	l.txn.Quiesce()
 	if l.files != nil {
 		l.files.Close()

@@ -49,7 +49,10 @@ func (l *layers) startWriter(options Options, rebuiltIndex bool) error {
 			return err
 		}
 	}
-	if !options.manual {
+	if options.manual {
+		l.healer.Start(l.recompressor, nil)
+	} else {
+		l.healer.Start(l.recompressor, l.scheduler)
 		l.auto.Start(l.scheduler)
 	}
 	l.resumeQuotaWork()
@@ -123,6 +126,7 @@ func (l *layers) finishWriting() error {
 		l.files.ReclaimAllOrphans(ctx)
 	}
 	l.files.ReleaseAllocations()
+	l.healer.Finish(ctx)
 	return l.cleaner.Finish(ctx)
 }
 

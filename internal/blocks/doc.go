@@ -13,6 +13,8 @@
 //
 // In an encrypted store, Append seals payloads (seal.go) and every read opens them (unseal.go). Callers never see ciphertext.
 //
+// A read through the cache gets a damaged block from a backup, if the volume has one (rescue.go).
+//
 // # Invariants
 //
 // Any other read returns bytes that match the block's checksum, or an error. Only proven damage is reported as damage: a block

@@ -49,18 +49,33 @@ func (s *Store) StartRead(parts []Part) Read {
 	return Read{Parts: parts, store: s, loads: loads}
 }
 
-// Wait returns once every part is decoded and checked. If it succeeds, the caller must call Release.
-func (r *Read) Wait(ctx context.Context) error {
+// Wait returns once every part is decoded and checked. A damaged block comes from the Rescuer, if there is one. If Wait succeeds,
+// the caller must call Release.
+func (r *Read) Wait(ctx context.Context) error { return r.wait(ctx, true) }
+
+// WaitForStored is like Wait, but fails for a damaged block. It is for a caller that will make other blocks depend on these.
+func (r *Read) WaitForStored(ctx context.Context) error { return r.wait(ctx, false) }
+
+func (r *Read) wait(ctx context.Context, mayRescue bool) error {
 	if len(r.Parts) == 0 {
 		return nil
 	}
 	r.store.startLoads(r.loads)
 	for i := range r.Parts {
-		if err := r.store.await(ctx, &r.Parts[i]); err != nil {
+		err := r.store.await(ctx, &r.Parts[i])
+		if err == nil {
+			continue
+		}
+		if mayRescue {
+			err = r.store.rescue(ctx, r.Parts[i:], err)
+		} else {
+			r.store.NoteDamage(r.Parts[i].Ref, err)
+		}
+		if err != nil {
 			r.store.releaseWhenReady(r.Parts)
 			*r = Read{}
-			return err
 		}
+		return err
 	}
 	return nil
 }

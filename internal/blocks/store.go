@@ -31,6 +31,7 @@ type Store struct {
 	sealers  sealers
 	// catchUp is nil unless another machine removes segments; see SetCatchUp.
 	catchUp func() error
+	rescuer Rescuer // may be nil
 
 	features atomic.Pointer[features.Set] // see UseFeatures
 

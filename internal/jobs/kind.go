@@ -12,6 +12,7 @@ const (
 	Delta
 	Follow
 	FreeBases
+	Heal
 	Maintenance
 	Measure
 	Quota
@@ -24,7 +25,7 @@ const (
 // kindNames are labels of metrics, so they never change.
 var kindNames = [kinds]string{
 	Auto: "auto", Check: "fsck", Compact: "compact", Dedup: "dedup", Delta: "delta", Follow: "follow", FreeBases: "free_bases",
-	Maintenance: "maintenance", Measure: "measure", Quota: "quota",
+	Heal: "heal", Maintenance: "maintenance", Measure: "measure", Quota: "quota",
 	Reclaim: "reclaim", Recompress: "recompress", Snapshot: "snapshot",
 }
 

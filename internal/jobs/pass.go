@@ -134,6 +134,7 @@ func (p *Pass) Decode(ids []index.BlockID, buffer []byte) (plain [][]byte, err e
 		case errors.Is(result.Err, blocks.ErrFreed):
 		case m.Blocks.ProvesDamage(result.Err):
 			p.Unreadable++
+			m.Blocks.NoteDamage(refs[i], result.Err)
 		default:
 			return nil, result.Err
 		}

@@ -153,6 +153,7 @@ type Health struct {
 	Jobs map[string]int64
 	// LastBackup is when the last good backup began, or the zero time.
 	LastBackup time.Time
+	Healing    Healing
 }
 
 // Contents are the sizes that volume.Usage does not have, because they take a scan of the index to find.

@@ -35,11 +35,17 @@ func (m *Manager) applyEdits(epoch *Epoch, files []FileEdit, more func(*Edit) er
 		changedSegments: map[uint64]bool{}, commit: epoch.number, nextEpoch: m.epoch, usage: newUsageEdit(),
 	}
 	e.keepChangeLists()
+	lastBlock := e.state.LastBlock
 	if err := e.applyFiles(files); err != nil {
 		return err
 	}
 	if more != nil {
 		if err := more(e); err != nil {
+			return err
+		}
+	}
+	if e.state.LastBlock > lastBlock {
+		if err := m.recordWriter(e); err != nil {
 			return err
 		}
 	}

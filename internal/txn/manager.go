@@ -32,6 +32,8 @@ type Options struct {
 	IntentLogSize int
 	// IndexDamage, if set, is a reason to rebuild the index file even though it opens.
 	IndexDamage error
+	// BeforeReads, unless it is nil, is called for each attempt to open, once the Manager has its Blocks and before it reads any.
+	BeforeReads func(*Manager)
 
 	// repairing lets a writer give up a block that it needs for replaying the intent log, and cannot read.
 	repairing bool
@@ -72,8 +74,9 @@ type Manager struct {
 	epoch    *Epoch
 	refusing bool // see RefuseChanges
 
-	// The commit lock guards these three.
+	// The commit lock guards these four.
 	state        committedState
+	writer       writerIdentity
 	intentLog    intentLog
 	hasCommitted bool // since Open
 

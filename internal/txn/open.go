@@ -82,6 +82,9 @@ func (m *Manager) start(intentLogs []blockstore.Name) error {
 		return err
 	}
 	m.Blocks.UseFeatures(m.state.Features)
+	if m.options.BeforeReads != nil {
+		m.options.BeforeReads(m)
+	}
 	if _, err := m.State().BeingRestored(); err != nil {
 		return err
 	}

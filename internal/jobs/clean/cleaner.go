@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -125,6 +126,8 @@ func (c *Cleaner) removeEmptyLocked(ctx context.Context) error {
 		switch err := c.txn.Blocks.RemoveSegment(ctx, s.Number); {
 		case err == nil:
 			c.removedBytes.Add(s.Size)
+		case errors.Is(err, fs.ErrNotExist):
+			// The segment was lost, and its blocks have since been healed or freed.
 		case errors.Is(err, blocks.ErrPinned):
 			c.tryLater()
 		default:

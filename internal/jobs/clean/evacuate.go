@@ -81,6 +81,7 @@ func (c *Cleaner) readIntact(refs []blocks.Ref, buffer *[]byte) (intact []blocks
 			continue
 		}
 		c.unreadable[refs[i].Segment] = true
+		c.txn.Blocks.NoteDamage(refs[i], err)
 		if firstErr == nil {
 			firstErr = fmt.Errorf("segment %x cannot be cleaned: %w; gpufs fsck names damaged files", refs[i].Segment, err)
 		}

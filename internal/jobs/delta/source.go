@@ -125,7 +125,7 @@ func (s source) ReadAt(data []byte, offset int64) (int, error) {
 		}
 	}
 	read := s.txn.Blocks.StartRead(parts)
-	if err := read.Wait(s.ctx); err != nil {
+	if err := read.WaitForStored(s.ctx); err != nil {
 		s.fail(err)
 		return 0, err
 	}
