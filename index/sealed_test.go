@@ -366,7 +366,7 @@ func FuzzSealedNodes(f *testing.F) {
 			require.Equal(t, n.all(), again.all())
 			for i, c := range n.all() {
 				require.Equal(t, i, n.seek(c.key))
-				require.Equal(t, i, n.childFor(c.key.next()))
+				require.Equal(t, i, n.childFor(c.key))
 			}
 		}
 	})

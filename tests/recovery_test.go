@@ -80,8 +80,10 @@ func loopBranchPage(t *testing.T, path string) {
 	require.NoError(t, err)
 	var root int
 	require.NoError(t, db.View(func(tx *bbolt.Tx) error {
-		require.Positive(t, tx.Bucket([]byte("metadata")).Stats().BranchPageN)
-		root = int(tx.Bucket([]byte("metadata")).Root())
+		// The name of the file's one bucket depends on whether it is sealed.
+		name, _ := tx.Cursor().First()
+		require.Positive(t, tx.Bucket(name).Stats().BranchPageN)
+		root = int(tx.Bucket(name).Root())
 		return nil
 	}))
 	content, err := os.ReadFile(path)
