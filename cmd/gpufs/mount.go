@@ -31,6 +31,8 @@ const optionsHelp = `Mount options, with their defaults in parentheses:
     encrypt                 make a new store encrypted, and refuse one that is not
     key_file=FILE           read the key of an encrypted store from this file (a prompt)
     key_command=COMMAND     run this command, which prints the key
+    heal_from=STORE         fetch damaged blocks from this backup, and store them again
+    heal_key_file=FILE      the key of that backup (the store's own)
     snapshot=NAME           mount that snapshot, read-only
     ro, allow_other, nosuid, nodev, noexec, sync, dirsync, and the other usual options of mount(8)
 

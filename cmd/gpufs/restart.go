@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/cli/mounting"
+	"github.com/gpufs/gpufs/internal/daemon/mountopt"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/internal/text/usage"
 )
@@ -28,7 +29,11 @@ func restartCommand() *cobra.Command {
 			case all || len(args) == 0:
 				return usage.Errorf("give either a MOUNTPOINT, or --all without options; see gpufs restart --help")
 			}
-			err := mounting.Restart(c.Context(), args[0], optionLists)
+			lists, err := mountopt.WithAbsoluteHealPaths(optionLists)
+			if err != nil {
+				return err
+			}
+			err = mounting.Restart(c.Context(), args[0], lists)
 			if err == nil {
 				human.Tell(os.Stderr, "restarted "+args[0])
 			}

@@ -23,6 +23,7 @@ type healthStats struct {
 	ReadCache             cacheStats              `json:"read_cache"`
 	Jobs                  map[string]int64        `json:"jobs"`
 	LastBackup            time.Time               `json:"last_backup,omitempty"`
+	Healing               healingStats            `json:"healing"`
 	Bucket                *bucketStats            `json:"bucket,omitempty"`
 }
 
@@ -61,7 +62,7 @@ func healthOf(h *api.Health) *healthStats {
 	out := &healthStats{
 		LastCommitAgeSeconds: h.LastCommitAge.Seconds(), UncommittedAgeSeconds: h.UncommittedAge.Seconds(), Full: h.Full,
 		IntentLog: h.IntentLog, Errors: h.Errors, OrdinaryErrors: h.OrdinaryErrors, Latency: map[string]latencyStats{},
-		ReadCache: cacheStats(h.ReadCache), Jobs: h.Jobs, LastBackup: h.LastBackup,
+		ReadCache: cacheStats(h.ReadCache), Jobs: h.Jobs, LastBackup: h.LastBackup, Healing: healingOf(h.Healing),
 	}
 	for operation, latency := range h.Latency {
 		out.Latency[operation] = latencyOf(latency)
@@ -106,6 +107,7 @@ func (h *healthStats) print() {
 	if !h.LastBackup.IsZero() {
 		printRow("backup", "the last good one began at "+h.LastBackup.Local().Format(time.DateTime))
 	}
+	h.Healing.print()
 	printCounts("errors", h.Errors)
 	printCounts("running", h.Jobs)
 	for _, operation := range []string{"read", "write", "fsync"} {

@@ -47,6 +47,7 @@ type Health struct {
 	Jobs map[string]int64 `json:"jobs"`
 	// LastBackup is when the last good gpufs copy of the mount began. It is left out if there has been none.
 	LastBackup time.Time `json:"last_backup,omitzero"`
+	Healing    Healing   `json:"healing"`
 	// Bucket is nil for a folder.
 	Bucket *BucketHealth `json:"bucket,omitempty"`
 }

@@ -35,6 +35,7 @@ func (d *daemon) takeOver(signals <-chan os.Signal) error {
 		_ = d.store.HandOver() // The supervisor starts another daemon, which needs the lease.
 		return err
 	}
+	d.checkBackupInBackground()
 	switch {
 	case d.link.Cause == api.RestartCrash:
 		d.becomeReplaceable()

@@ -32,6 +32,10 @@ type Config struct {
 
 // NewConfig checks and resolves the arguments of a mount. The source is a store's name or DefaultSource.
 func NewConfig(source, mountpoint string, optionLists []string) (Config, error) {
+	optionLists, err := mountopt.WithAbsoluteHealPaths(optionLists)
+	if err != nil {
+		return Config{}, err
+	}
 	options, err := mountopt.Parse(optionLists)
 	if err != nil {
 		return Config{}, err
@@ -53,6 +57,9 @@ func NewConfig(source, mountpoint string, optionLists []string) (Config, error) 
 	}
 	c.Store, err = store.Resolve(source)
 	if err != nil {
+		return c, err
+	}
+	if err := c.checkHealOptions(options.Heal); err != nil {
 		return c, err
 	}
 

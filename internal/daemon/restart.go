@@ -71,6 +71,9 @@ func (d *daemon) changedOptions(given []string, replace bool) ([]string, error) 
 	if err := d.checkKeyOptions(&wanted); err != nil {
 		return nil, err
 	}
+	if err := d.config.checkHealOptions(wanted.Heal); err != nil {
+		return nil, api.Errorf(api.CodeBadRequest, "%v", err)
+	}
 	if !d.config.Store.IsBucket() && wanted.Bucket != mountopt.Defaults().Bucket {
 		return nil, api.Errorf(api.CodeBadRequest, "%v", errBucketOptions)
 	}

@@ -95,6 +95,7 @@ func (d *daemon) start() (err error) {
 	}
 	d.openLog()
 	d.announce(mustCreate, hidesFiles)
+	d.checkBackupInBackground()
 	return nil
 }
 
@@ -202,6 +203,7 @@ func (d *daemon) openVolume(restoreProgress volume.Progress) error {
 	if err != nil {
 		return err
 	}
+	d.attachBackup(&described)
 	d.volume, err = volume.Open(described, volume.Options{
 		Engine: volumeEngine{d.engine}, Setting: options.Setting, Memory: d.memory, Log: d.log, ReadOnly: options.ReadOnly(),
 		Restoring: restoreProgress, Snapshot: options.Snapshot, Poll: options.Bucket.Poll,

@@ -30,9 +30,18 @@ func (p *page) addHealth(h *api.Health) {
 		lastBackup = h.LastBackup.Unix()
 	}
 	p.gauge("last_backup_timestamp_seconds", "Unix time at which the last good gpufs copy of the mount began, or 0 if there has been none.", lastBackup)
+	p.addHealing(h.Healing)
 	if h.Bucket != nil {
 		p.addBucket(h.Bucket)
 	}
+}
+
+func (p *page) addHealing(h api.Healing) {
+	p.flag("heal_backup_failing", "1 if the backup of heal_from could not be used the last time it was needed.", h.Problem != "")
+	p.counter("heal_fetched_blocks_total", "Damaged blocks that a backup has supplied.", h.FetchedBlocks)
+	p.counter("heal_stored_blocks_total", "Blocks from a backup that were stored again.", h.HealedBlocks)
+	p.counter("heal_stored_bytes_total", "Uncompressed bytes of the blocks from a backup that were stored again.", h.HealedBytes)
+	p.counter("heal_failures_total", "Times that a backup could not supply a damaged block.", h.Failures)
 }
 
 func (p *page) addBucket(b *api.BucketHealth) {

@@ -52,7 +52,8 @@ type Options struct {
 	// SelfService lets other users into .snapshots, and lets them run some jobs on their own files.
 	SelfService bool
 	// Key has key_file= and key_command=. Its field Required is the option encrypt.
-	Key keysource.Source
+	Key  keysource.Source
+	Heal HealOptions
 	// Flags are those of mount(2).
 	Flags  uintptr
 	Bucket BucketOptions
@@ -125,6 +126,9 @@ var valueOptions = map[string]func(o *Options, value string) error{
 	"key_file":    parseKeyFile,
 	"key_command": parseKeyCommand,
 
+	"heal_from":     parseHealFrom,
+	"heal_key_file": parseHealKeyFile,
+
 	"cache_dir": func(o *Options, value string) error {
 		if value == "" {
 			return errors.New("the value is empty; name a folder")
@@ -140,7 +144,7 @@ var valueOptions = map[string]func(o *Options, value string) error{
 }
 
 // caseSensitiveOptions have names or paths as their values. All other values are converted to lower case.
-var caseSensitiveOptions = []string{"snapshot", "cache_dir", "key_file", "key_command"}
+var caseSensitiveOptions = []string{"snapshot", "cache_dir", "key_file", "key_command", "heal_from", "heal_key_file"}
 
 // flagWords has the word that sets each flag of mount(2), followed by the word that clears it, if there is one.
 var flagWords = map[uintptr][]string{

@@ -33,6 +33,10 @@ func Health(v private.Health, requests measure.RequestCounts, opened *store.Open
 			"fsync": histogram(requests.Latency[measure.Fsync]),
 		},
 	}
+	h.Healing = api.Healing{
+		From: api.Text(v.Healing.From), Problem: ErrorText(v.Healing.Problem), FetchedBlocks: v.Healing.FetchedBlocks,
+		HealedBlocks: v.Healing.HealedBlocks, HealedBytes: v.Healing.HealedBytes, Failures: v.Healing.Failures,
+	}
 	for number, count := range requests.Errors {
 		errno := syscall.Errno(number)
 		switch {
