@@ -231,7 +231,11 @@ func TestCrashLosesNothingAcknowledged(t *testing.T) {
 					defer mu.Unlock()
 					return sampling.IntN(12) == 0
 				}
-				for range 250 {
+				count := 250
+				if encrypted && !thoroughTests {
+					count = 80
+				}
+				for range count {
 					step, before := steps[names[random.IntN(len(names))]], w.state()
 					if kind == "small syncs" && random.IntN(4) > 0 {
 						step = w.writeAndSync

@@ -73,8 +73,11 @@ type database struct {
 	want []byte
 }
 
-func openDatabase(t *testing.T) *database {
-	d := &database{rig: openRig(t), want: sample.Text.Make(1, 40*testBlock)}
+func openDatabase(t *testing.T) *database { return databaseOn(openRig(t)) }
+
+func databaseOn(r *rig) *database {
+	t := r.t
+	d := &database{rig: r, want: sample.Text.Make(1, 40*testBlock)}
 	require.NoError(t, d.private().EnableFeatures(features.All()))
 	d.put("db", d.want)
 	attr, err := d.Lookup(Root, "db")

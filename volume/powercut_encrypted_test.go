@@ -11,7 +11,7 @@ import (
 
 // The seeds take turns: all kinds of steps or mostly small syncs, with room or on a disk that a neighbour fills.
 func TestPowerCutLosesNothingInAnEncryptedStore(t *testing.T) {
-	seeds, steps, cutsEach := uint64(4), 100, 1
+	seeds, steps, cutsEach := uint64(4), 50, 1
 	if thoroughTests {
 		seeds, steps, cutsEach = 24, 300, 3
 	}

@@ -56,6 +56,8 @@ type Keyring struct {
 	private    seed
 	unlockedBy uint32
 	state      atomic.Pointer[state]
+	// report is nil unless the keyring is from Watched.
+	report func(Purpose, Use)
 
 	// changing serializes the replacements of state, and guards the fields below. It is held during I/O.
 	changing sync.Mutex
@@ -99,7 +101,11 @@ func (k *Keyring) AEAD(g Generation, purpose Purpose, salt []byte) (cipher.AEAD,
 	if err != nil {
 		return nil, err
 	}
-	return master.aead(k.store.ID, purpose, salt)
+	aead, err := master.aead(k.store.ID, purpose, salt)
+	if err == nil && k.report != nil {
+		return k.watch(aead, g, purpose, salt)
+	}
+	return aead, err
 }
 
 // Derive returns a key of 32 bytes. If the generation is newer than the keyring, it first reads the key file again, since a

@@ -103,6 +103,10 @@ func (r *repair) replaceLog() error {
 	if err := r.Log.Abandon(r.LastCommit()); err != nil {
 		return err
 	}
+	// The damaged journal file seemed to be needed as long as a later one existed. This keeps the checkpoint, and removes that file.
+	if err := r.Checkpoint(context.Background()); err != nil {
+		return err
+	}
 	r.Done = append(r.Done, "wrote a new log from the index")
 	return nil
 }

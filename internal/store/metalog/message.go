@@ -115,12 +115,8 @@ func (m *message) open(sealed []byte) ([]byte, error) {
 		if err != nil {
 			return nil, m.damaged("it is not sealed")
 		}
-		err = m.deriveKey()
-		if errors.Is(err, crypt.ErrNoGeneration) {
-			return nil, m.damaged(err.Error())
-		}
-		if err != nil {
-			return nil, err
+		if err := m.deriveKey(); err != nil {
+			return nil, m.explainKeyError(err)
 		}
 		sealed = sealed[size:]
 	}
@@ -140,6 +136,18 @@ func (m *message) open(sealed []byte) ([]byte, error) {
 		return nil, m.damaged(err.Error())
 	}
 	return body, nil
+}
+
+func (m *message) explainKeyError(err error) error {
+	switch {
+	case !errors.Is(err, crypt.ErrNoGeneration):
+		return err
+	case m.Generation > m.keys.Current():
+		// The log is probably intact, so this must not count as damage, which a repair would discard.
+		return fmt.Errorf("%v needs master key %d, but the store's key file ends at %d; if an older copy of that file was put back, restore the newest",
+			m, m.Generation, m.keys.Current())
+	}
+	return m.damaged(fmt.Sprintf("it is under master key %d, which has been replaced", m.Generation))
 }
 
 // checkEnded follows the last call of open.

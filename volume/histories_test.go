@@ -1,0 +1,326 @@
+package volume
+
+import (
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/crypt"
+	"github.com/gpufs/gpufs/internal/store/intentlog"
+	"github.com/gpufs/gpufs/internal/testkit/memdisk"
+	"github.com/gpufs/gpufs/internal/txn"
+)
+
+// These tests give an encrypted store two histories with the same commit numbers, and mix their files. Every file is authentic.
+
+var logKinds = []blockstore.Kind{blockstore.Journal, blockstore.Checkpoint, intentlog.Kind}
+
+// metadataFiles has the bytes of a store's log and intent log, and those of its index file under the zero name.
+type metadataFiles map[blockstore.Name][]byte
+
+func (r *rig) metadataFiles() metadataFiles {
+	files := metadataFiles{}
+	files[blockstore.Name{}], _ = os.ReadFile(r.store.IndexPath) // it may be missing
+	for _, kind := range logKinds {
+		for _, number := range r.numbers(kind) {
+			name := blockstore.Name{Kind: kind, Number: number}
+			r.disk.Edit(name, func(data []byte) []byte {
+				files[name] = slices.Clone(data)
+				return data
+			})
+		}
+	}
+	return files
+}
+
+// plant puts a file in the store, or removes it if there are no bytes.
+func (r *rig) plant(name blockstore.Name, data []byte) {
+	if name == (blockstore.Name{}) {
+		require.NoError(r.t, os.RemoveAll(r.store.IndexPath))
+		if data != nil {
+			require.NoError(r.t, os.WriteFile(r.store.IndexPath, data, 0o600))
+		}
+		return
+	}
+	require.NoError(r.t, r.disk.Remove(name))
+	if data != nil {
+		file, err := r.disk.Create(name)
+		require.NoError(r.t, err)
+		require.NoError(r.t, file.WriteAt([][]byte{data}, 0))
+	}
+}
+
+func openEncryptedRig(t tester, disk *memdisk.Disk) *rig {
+	r := newRig(t, asEncrypted(t, disk))
+	r.store.PrivateIndex = disk.WriteOnce()
+	r.open()
+	return r
+}
+
+// fork returns a closed copy of the store, as a crash would leave it.
+func (r *rig) fork() *rig {
+	other := newRig(r.t, r.disk.Image().AfterKill())
+	other.store.PrivateIndex, other.store.keys = r.store.PrivateIndex, r.store.keys
+	other.plant(blockstore.Name{}, r.metadataFiles()[blockstore.Name{}])
+	return other
+}
+
+// commitDirectory makes one commit that needs no segment.
+func (r *rig) commitDirectory(name string) {
+	attr, err := r.Create(Root, name, NewFile{Mode: syscall.S_IFDIR | 0o755})
+	require.NoError(r.t, err)
+	r.Forget(attr.Ino, 1)
+	require.NoError(r.t, r.Sync())
+}
+
+func (r *rig) state() string {
+	state, err := stateOf(r.Volume)
+	require.NoError(r.t, err)
+	return state
+}
+
+func (r *rig) flushIndex() { require.NoError(r.t, r.txn.FlushIndex(background)) }
+
+func TestMixedHistoriesGiveAStateThatExistedOrARefusal(t *testing.T) {
+	for kind, newDisk := range map[string]func(int64) *memdisk.Disk{"folder": memdisk.New, "bucket": memdisk.NewWriteOnce} {
+		t.Run(kind, func(t *testing.T) {
+			base := openEncryptedRig(t, newDisk(64<<20))
+			existed := []string{base.state()}
+			base.flushIndex()
+			base.kill()
+			var moments []metadataFiles
+			for _, side := range []string{"left", "right"} {
+				r := base.fork()
+				for step, suffix := range []string{"1", "2", "3", "4", "5"} {
+					r.open()
+					r.commitDirectory(side + suffix)
+					if step == 2 {
+						require.NoError(t, r.checkpoint())
+					}
+					r.flushIndex()
+					existed, moments = append(existed, r.state()), append(moments, r.metadataFiles())
+					r.kill()
+				}
+			}
+
+			random, tries, outcomes := rand.New(rand.NewPCG(1, 2)), 150, map[bool]int{}
+			if thoroughTests {
+				tries = 5000
+			}
+			r, empty := newRig(t, nil), base.disk.Image()
+			for range tries {
+				r.disk = empty.AfterKill()
+				r.store.Disk, r.store.PrivateIndex = r.disk, r.disk.WriteOnce()
+				mixed, donor := maps.Clone(moments[random.IntN(len(moments))]), moments[random.IntN(len(moments))]
+				for _, name := range slices.SortedFunc(maps.Keys(donor), compareNames) {
+					if random.IntN(3) == 0 {
+						mixed[name] = donor[name]
+					}
+				}
+				for name, data := range mixed {
+					r.plant(name, data)
+				}
+				err := r.tryOpen()
+				outcomes[err == nil]++
+				if err != nil {
+					require.True(t, txn.IsMetadataDamage(err), err)
+					continue
+				}
+				require.Contains(t, existed, r.state())
+				r.kill()
+			}
+			require.Len(t, outcomes, 2)
+		})
+	}
+}
+
+func compareNames(a, b blockstore.Name) int { return strings.Compare(a.String(), b.String()) }
+
+// twoHistories returns two closed stores that differ in their last commit. Only the first has that in its index file.
+func twoHistories(t *testing.T, disk *memdisk.Disk) (own, other *rig, last blockstore.Name) {
+	own = openEncryptedRig(t, disk)
+	own.flushIndex()
+	own.kill()
+	other = own.fork()
+	for name, r := range map[string]*rig{"own": own, "other": other} {
+		r.open()
+		r.commitDirectory(name)
+	}
+	last = blockstore.Name{Kind: blockstore.Journal, Number: own.txn.LastCommit()}
+	own.flushIndex()
+	own.kill()
+	other.kill()
+	return own, other, last
+}
+
+func (r *rig) requireEntry(name string) {
+	_, err := r.Lookup(Root, name)
+	require.NoError(r.t, err)
+}
+
+func TestTheIndexFileOutweighsAStaleLastCommit(t *testing.T) {
+	r, other, last := twoHistories(t, memdisk.New(64<<20))
+	r.plant(last, other.metadataFiles()[last])
+	found, err := Inspect(r.store, r.options, noProgress)
+	require.NoError(t, err)
+	require.Len(t, found.LogProblems, 1)
+	require.Empty(t, found.IndexProblems)
+
+	r.open()
+	r.requireClean()
+	r.close()
+	r.plant(blockstore.Name{}, nil)
+	r.open()
+	r.requireEntry("own")
+}
+
+func TestABucketOutweighsACachedIndexOfAnotherHistory(t *testing.T) {
+	r, other, _ := twoHistories(t, memdisk.NewWriteOnce(64<<20))
+	other.plant(blockstore.Name{}, r.metadataFiles()[blockstore.Name{}])
+	other.open()
+	other.requireEntry("other")
+	other.requireClean()
+}
+
+func TestAFollowerTakesNoCommitOfAnotherHistory(t *testing.T) {
+	r, other, last := twoHistories(t, memdisk.NewWriteOnce(64<<20))
+	follower := readerOn(t, r)
+	before := follower.state()
+	other.open()
+	other.commitDirectory("later")
+	last.Number++
+	r.plant(last, other.metadataFiles()[last])
+	_, err := follower.follower.CatchUp(background)
+	require.ErrorContains(t, err, "another history")
+	follower.requireState(before)
+}
+
+// The file says that it has only the commit which both histories share, but it has some changes of a later one.
+func TestAnInterruptedIndexFileFitsOnlyItsOwnHistory(t *testing.T) {
+	r := openEncryptedRig(t, memdisk.New(64<<20))
+	r.flushIndex()
+	r.kill()
+	other := r.fork()
+	for name, r := range map[string]*rig{"own": r, "other": other} {
+		r.open()
+		for _, suffix := range []string{"1", "2", "3"} {
+			r.commitDirectory(name + suffix)
+		}
+	}
+	wanted := map[*rig]string{r: r.state(), other: other.state()}
+	other.kill()
+
+	// The index asks for room before each transaction.
+	var interrupted [][]byte
+	r.txn.Index.LimitGrowth(func() (int64, bool) {
+		interrupted = append(interrupted, r.metadataFiles()[blockstore.Name{}])
+		return 0, false
+	})
+	require.NoError(t, r.txn.Index.Flush(2))
+	r.kill()
+	require.Greater(t, len(interrupted), 3)
+	for _, file := range interrupted[1:] {
+		for opened, state := range wanted {
+			opened.plant(blockstore.Name{}, file)
+			opened.open()
+			require.Equal(t, opened == r, opened.txn.Recovery.UsedIndexFile)
+			opened.requireState(state)
+			opened.kill()
+		}
+	}
+}
+
+// openEncryptedDatabase has an intent log with one entry.
+func openEncryptedDatabase(t *testing.T, keys *crypt.Keyring) *database {
+	r := newRig(t, asEncrypted(t, memdisk.New(64<<20)))
+	r.store.keys = keys
+	r.open()
+	d := databaseOn(r)
+	d.change(10, 10)
+	return d
+}
+
+func TestAnIntentLogOfAnotherHistoryIsSetAside(t *testing.T) {
+	base := openEncryptedRig(t, memdisk.New(64<<20))
+	base.kill()
+	var sides [2]*database
+	for i := range sides {
+		r := base.fork()
+		r.open()
+		sides[i] = databaseOn(r)
+	}
+	require.Equal(t, sides[0].txn.LastCommit(), sides[1].txn.LastCommit())
+	sides[1].change(10, 10)
+	name := blockstore.Name{Kind: intentlog.Kind, Number: sides[1].numbers(intentlog.Kind)[0]}
+	d := sides[0]
+	d.kill()
+	d.plant(name, sides[1].metadataFiles()[name])
+	d.open()
+	require.Len(t, d.txn.Recovery.SetAside, 1)
+	require.Contains(t, d.txn.Recovery.SetAside[0], "another history")
+	d.requireHas("db", d.want)
+}
+
+func TestRepairGoesBackToWhereTwoHistoriesPart(t *testing.T) {
+	r, other, last := twoHistories(t, memdisk.New(64<<20))
+	other.open()
+	other.commitDirectory("later")
+	last.Number++
+	r.plant(last, other.metadataFiles()[last])
+	require.ErrorContains(t, r.tryOpen(), "run gpufs fsck --repair")
+	repaired, setAside := r.repair()
+	require.Len(t, repaired.Lost, 1)
+	require.Contains(t, setAside, last)
+	r.open()
+	r.requireEntry("own")
+	r.commitDirectory("later")
+	r.remount()
+	r.requireClean()
+}
+
+// The damaged file has good commits too, and it is not the newest.
+func TestOneRepairEndsDamageInAnOlderJournalFile(t *testing.T) {
+	for _, r := range []*rig{openRig(t), openEncryptedRig(t, memdisk.New(64<<20))} {
+		r.commitDirectory("kept")
+		first := blockstore.Name{Kind: blockstore.Journal, Number: 1}
+		intact := len(r.metadataFiles()[first])
+		r.commitDirectory("lost")
+		r.remount()
+		r.commitDirectory("lost too")
+		r.close()
+		r.flip(first.Kind, first.Number, intact+40)
+		r.plant(blockstore.Name{}, nil)
+		r.repair()
+		r.open()
+		r.requireEntry("kept")
+	}
+}
+
+func TestAResealedLogNeedsNoOlderKeyEvenAfterAPowerCut(t *testing.T) {
+	keys := crypt.InMemory()
+	d := openEncryptedDatabase(t, keys)
+	require.NoError(t, d.checkpoint())
+	old := d.metadataFiles()
+	generation, err := keys.BeginRotation()
+	require.NoError(t, err)
+	d.change(20, 10)
+	require.NoError(t, d.txn.ResealLog(background))
+	image, random := d.disk.Image(), rand.New(rand.NewPCG(1, 2))
+	for range 10 {
+		after := newRig(t, image.AfterPowerCut(random))
+		for name := range after.metadataFiles() {
+			require.True(t, name.Kind == "" || old[name] == nil, "%v is still there", name)
+		}
+		after.store.keys = keys.Only(generation)
+		after.open()
+		after.requireEntry("db")
+		after.kill()
+	}
+}
