@@ -268,6 +268,18 @@ func TestAnIntentLogOfAnotherHistoryIsSetAside(t *testing.T) {
 	d.requireHas("db", d.want)
 }
 
+func TestUncommittedChangesAreNotReplayedOverAnotherHistory(t *testing.T) {
+	own, other, last := twoHistories(t, memdisk.New(64<<20))
+	r := keep(own)
+	r.open()
+	require.NoError(t, r.write("uncommitted", 0, []byte("x")))
+	r.become(r.remains())
+	r.plant(blockstore.Name{}, nil)
+	r.plant(last, other.metadataFiles()[last])
+	r.open()
+	require.ErrorContains(t, r.private().ReplayFailure(), "changed from elsewhere")
+}
+
 func TestRepairGoesBackToWhereTwoHistoriesPart(t *testing.T) {
 	r, other, last := twoHistories(t, memdisk.New(64<<20))
 	other.open()

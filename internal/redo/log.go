@@ -40,6 +40,8 @@ type header struct {
 		_    [64]byte      // gives each its own cache line
 		word atomic.Uint64 // a packed tail
 	}
+	// marks has Config.MarkOf of the last two durable commits, by their parity. Only an encrypted store uses it.
+	marks [2]atomic.Uint64
 }
 
 const (
@@ -97,6 +99,8 @@ type Config struct {
 	Buffers []byte
 	// EpochBytes is the size of an epoch's records at which the caller starts its commit. At twice that, it makes changes wait.
 	EpochBytes int64
+	// MarkOf tells a commit from others with its number. It is asked only about the store's last two. It is nil in a plain store.
+	MarkOf func(commit uint64) uint64
 }
 
 // Log is a volume's redo log. A nil *Log stands for a volume that keeps none. Such a log, and one that has a Loss, records nothing.
@@ -134,6 +138,9 @@ func Open(config Config) (*Log, error) {
 func (l *Log) isActive() bool { return l != nil && l.loss == nil && l.mapping != nil }
 
 func (l *Log) moveTo(p position) {
+	if l.config.MarkOf != nil {
+		l.header.marks[p.durable%2].Store(l.config.MarkOf(p.durable))
+	}
 	l.position = p
 	l.header.position.Store(p.pack())
 }

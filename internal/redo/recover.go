@@ -34,6 +34,10 @@ func (l *Log) Inspect(last uint64, readCommit func() ([][]byte, error)) error {
 		return nil
 	}
 	p := l.position
+	if markOf := l.config.MarkOf; markOf != nil && last-p.durable <= 1 && markOf(p.durable) != h.marks[p.durable%2].Load() {
+		l.Refuse(fmt.Errorf("they follow another commit %d than the store has, so it has been changed from elsewhere", p.durable))
+		return nil
+	}
 	if last == p.durable {
 		return nil
 	}

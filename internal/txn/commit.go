@@ -126,9 +126,9 @@ func (m *Manager) commitLocked(edit func(*Edit) error) error {
 		return m.Fail(err)
 	}
 
+	m.stampIndex(link)
 	m.Redo.Committed(e.number)
 	m.removeReplacedIntentLogs()
-	m.stampIndex(link)
 	m.Index.Committed(e.batch)
 	m.Claims.unflushed.Add(e.claimedBytes.Load())
 	if frozen != nil {

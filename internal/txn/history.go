@@ -2,6 +2,7 @@ package txn
 
 import (
 	"context"
+	"encoding/binary"
 	"fmt"
 
 	"github.com/gpufs/gpufs/blockstore"
@@ -16,7 +17,7 @@ import (
 
 func (d *Metadata) isEncrypted() bool { return d.backing.Keys != nil }
 
-// stampIndex comes before the index takes a commit, which must be durable.
+// stampIndex comes before the index or the redo log takes a commit, which must be durable.
 func (d *Metadata) stampIndex(link metalog.Link) {
 	if d.isEncrypted() {
 		d.Index.SetStamp(link.Stamp())
@@ -27,6 +28,12 @@ func (d *Metadata) stampIndex(link metalog.Link) {
 func (d *Metadata) Position() metalog.Position {
 	position, _ := metalog.ParseStamp(d.Index.Stamp()).At(d.LastCommit())
 	return position
+}
+
+// shortMarkOf ties the redo log to the chain. Nobody without the key can choose a mark, so half of one is enough.
+func (d *Metadata) shortMarkOf(commit uint64) uint64 {
+	position, _ := metalog.ParseStamp(d.Index.Stamp()).At(commit)
+	return binary.LittleEndian.Uint64(position.Mark[:])
 }
 
 // replayCommit applies a commit that has been read from the log. If the index refuses it, it stays at its position.

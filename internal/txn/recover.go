@@ -96,8 +96,9 @@ func (d *Metadata) fence(redoLog *redo.Log) error {
 	if err != nil {
 		return err
 	}
+	d.stampIndex(link)
 	redoLog.Fenced(link.Commit)
-	return d.replayCommit(link)
+	return d.Index.Replay(link.Commit)
 }
 
 // openIndex opens the index file, and replays the commits that it lacks.

@@ -32,9 +32,11 @@ func (m *Manager) inspectRedo() (err error) {
 		return nil
 	}
 	m.Index.ShareFile()
-	m.Redo, err = redo.Open(redo.Config{
-		Memory: memory.Kept, Store: m.Store.Superblock, Buffers: memory.WriteBuffers, EpochBytes: m.redoBytes(),
-	})
+	config := redo.Config{Memory: memory.Kept, Store: m.Store.Superblock, Buffers: memory.WriteBuffers, EpochBytes: m.redoBytes()}
+	if m.isEncrypted() {
+		config.MarkOf = m.shortMarkOf
+	}
+	m.Redo, err = redo.Open(config)
 	if err != nil {
 		return err
 	}
