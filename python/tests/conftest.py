@@ -46,6 +46,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")
+    if item.get_closest_marker("plain") and rig.ALL_ENCRYPTED:
+        pytest.skip("looks for clear bytes in the store")
 
 
 @pytest.fixture
@@ -61,8 +63,8 @@ def folder(scratch):
 def new_mount(folder):
     made = []
 
-    def make(*options, store=None):
-        made.append(rig.Mount(store or folder / f"store{len(made)}", folder / f"mount{len(made)}", options))
+    def make(*options, store=None, encrypted=False):
+        made.append(rig.Mount(store or folder / f"store{len(made)}", folder / f"mount{len(made)}", options, encrypted))
         return made[-1]
 
     yield make

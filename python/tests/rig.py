@@ -16,6 +16,7 @@ HERE = pathlib.Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 HOST_DRIVER = "GPUFS_HOST_DRIVER"  # conftest.py sets this variable if there is no GPU
 BLOCK = 64 << 10
+ALL_ENCRYPTED = os.environ.get("GPUFS_STORE") == "encrypted"
 
 
 def simulated():
@@ -110,8 +111,12 @@ def command(*arguments):
 
 
 class Mount:
-    def __init__(self, store, path, options):
+    def __init__(self, store, path, options, encrypted=False):
         self.store, self.path, self.options = store, path, options
+        if encrypted or ALL_ENCRYPTED:
+            key_file = path.with_suffix(".key")
+            key_file.write_text("insecure-test-key")  # these words make Argon2id cheap
+            self.options = [*options, "encrypt", f"key_file={key_file}"]
         path.mkdir()
         self.mount()
 

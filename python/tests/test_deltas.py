@@ -266,6 +266,7 @@ def test_a_base_that_changes_during_the_save_or_is_the_path_itself(mount, monkey
     rig.command("fsck", mount.path)
 
 
+@pytest.mark.plain
 def test_damage_in_a_base(mount):
     old = np.random.default_rng(0).integers(0, 256, SIZE, np.uint8)
     new = old ^ (np.arange(SIZE) % 64 == 0)

@@ -30,6 +30,7 @@ def save_dcp(state, path):
     dcp.save(state, storage_writer=gpufs.dcp.Writer(path))
 
 
+@pytest.mark.plain
 @pytest.mark.parametrize("position", [9, 3 * BLOCK], ids=["start", "middle"])
 def test_damage_is_reported_with_the_file_and_the_tensor(mount, device, position):
     def state(seed):
