@@ -3,6 +3,8 @@ package tests
 import (
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 )
 
@@ -16,9 +18,29 @@ var (
 	testKeyFile string
 )
 
+// makeTestKey writes testKeyFile. In the pass with encrypted stores, every command finds it as a systemd credential, which
+// plain stores ignore.
 func makeTestKey() error {
-	testKeyFile = filepath.Join(scratch, "key")
+	testKeyFile = filepath.Join(scratch, "gpufs.key")
+	if allEncrypted {
+		if err := os.Setenv("CREDENTIALS_DIRECTORY", scratch); err != nil {
+			return err
+		}
+	}
 	return os.WriteFile(testKeyFile, []byte(testKey), 0o644)
+}
+
+// withEncryption adds the option encrypt to a command that is about to create the store, in the pass with encrypted stores. A copy
+// of an encrypted store is encrypted by default.
+func (m *mount) withEncryption(args []string) []string {
+	if !allEncrypted || len(args) == 0 || args[0] != "mount" || !slices.Contains(args, m.store) {
+		return args
+	}
+	_, err := os.Stat(m.store + "/superblock")
+	if err == nil || strings.HasPrefix(m.store, "s3://"+bucketName+"/") && len(objectsOf(m.t, m.store, "superblock")) > 0 {
+		return args
+	}
+	return slices.Concat(args, []string{"-o", "encrypt"})
 }
 
 // encryptedOptions returns the mount options for a store that is encrypted with testKey.

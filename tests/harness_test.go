@@ -7,7 +7,7 @@
 //   - GPUFS_BINARY names a binary to test, instead of building one.
 //   - GPUFS_THOROUGH=1 runs the long versions of the tests, instead of quick samples.
 //   - GPUFS_REQUIRE_GPU=1 makes tests that need a GPU fail, instead of being skipped, if there is none.
-//   - GPUFS_STORE=s3 keeps the stores in a bucket.
+//   - GPUFS_STORE=s3 keeps the stores in a bucket, and GPUFS_STORE=encrypted encrypts them.
 package tests
 
 import (
@@ -164,7 +164,7 @@ type mount struct {
 }
 
 func (m *mount) command(args ...string) *exec.Cmd {
-	command := exec.Command(binary, args...)
+	command := exec.Command(binary, m.withEncryption(args)...)
 	command.Env = slices.Concat(os.Environ(), []string{"XDG_CACHE_HOME=" + m.cache}, m.env)
 	return command
 }

@@ -17,6 +17,7 @@ const releasedCommit = "94735336d8344597dce18536baa27fd424d89e8e"
 // releasedBinary returns the gpufs of the first release. It is built from the repository's history, unless
 // GPUFS_RELEASED_BINARY names one.
 func releasedBinary(t testing.TB) string {
+	needPlain(t)
 	path, err := buildRelease()
 	require.NoError(t, err)
 	return path
