@@ -46,6 +46,14 @@ func (m *mount) withEncryption(args []string) []string {
 // encryptedOptions returns the mount options for a store that is encrypted with testKey.
 func encryptedOptions() string { return "encrypt,key_file=" + testKeyFile }
 
+// keyFlags returns the flags with which a command opens the store, if the mount has encryptedOptions.
+func (m *mount) keyFlags() []string {
+	if slices.Contains(m.options, encryptedOptions()) {
+		return []string{"--key-file", testKeyFile}
+	}
+	return nil
+}
+
 // needPlain skips a test in the pass with encrypted stores. It is for tests that need the first release or a fixture, that look
 // for clear bytes in a store, or that choose their own keys.
 func needPlain(t testing.TB) {

@@ -200,7 +200,7 @@ func (m *mount) start() *mount {
 	m.t.Cleanup(func() {
 		if result := gpufs(m.t, "unmount", m.point); !strings.Contains(result.stderr, "not a gpufs mountpoint") {
 			require.Equal(m.t, outcome{}, result)
-			m.run("fsck", m.store).ok(m.t)
+			m.run(append([]string{"fsck", m.store}, m.keyFlags()...)...).ok(m.t)
 		}
 	})
 	return m
