@@ -62,6 +62,14 @@ func (m *mount) continueHistory(history uint64) {
 		}
 	}
 	pid := m.daemonPID()
+	// The intent log comes into use after the first small writes that are synced.
+	first := m.open("0", os.O_RDWR|syscall.O_DSYNC)
+	for written := 0; written < 3 || len(m.intentLogs()) == 0; written++ {
+		_, err := first.WriteAt(versionOf(history, 0, lastVersion-1)[:100], 0)
+		require.NoError(m.t, err)
+		require.Less(m.t, written, 1000)
+	}
+	require.NoError(m.t, first.Close())
 	for file := range tamperFiles {
 		inPlace := m.open(fmt.Sprint(file), os.O_RDWR|syscall.O_DSYNC)
 		_, err := inPlace.WriteAt(versionOf(history, file, lastVersion)[:100], 0)
@@ -269,6 +277,7 @@ func TestEncryptionCannotBeTurnedOffFromOutside(t *testing.T) {
 		}
 	}
 	intact.writeTo(t, m.store)
+	m.options = []string{encryptedOptions()}
 	m.mount()
 	m.requireHas("file", []byte("content"))
 }
