@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/testkit/sample"
 )
 
@@ -280,4 +281,20 @@ func TestEncryptionCannotBeTurnedOffFromOutside(t *testing.T) {
 	m.options = []string{encryptedOptions()}
 	m.mount()
 	m.requireHas("file", []byte("content"))
+}
+
+// The superblock is in clear, and anyone can recompute its checksum. Another block size would move every block of a file.
+func TestEncryptedStoreRefusesAnotherBlockSize(t *testing.T) {
+	needFolder(t)
+	needPlain(t)
+	m := unmounted(t, encryptedOptions(), "block_size=4K").start()
+	m.write("file", sample.Text.Make(1, 3*4096))
+	m.unmount()
+	superblock, _, err := blockstore.DecodeSuperblock(m.readStoreFile("superblock"))
+	require.NoError(t, err)
+	superblock.BlockSize *= 2
+	m.writeStoreFile("superblock", superblock.Encode())
+	m.options = []string{encryptedOptions()}
+	require.Equal(t, 1, m.tryMount().status)
+	require.Equal(t, 1, m.run("export", m.store, tempDir(t)+"/out", "--key-file", testKeyFile).status)
 }
