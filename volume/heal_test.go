@@ -246,6 +246,23 @@ func TestAReusedIDWithTheSameChecksumIsRefused(t *testing.T) {
 	})
 }
 
+// If the copy went ahead, the backup would have the store's records of writers, and other bytes under their ids.
+func TestACopyRefusesABackupWhoseWriterTheSourceLacks(t *testing.T) {
+	own, backup := healingPair(t, features.All())
+	own.put("db", selfChecked(1))
+	require.NoError(t, own.Sync())
+	twin := newRig(t, own.disk.Image().AfterKill())
+	twin.open()
+	require.NoError(t, own.write("db", 0, selfChecked(2)))
+	own.copyTo(backup)
+	require.NoError(t, twin.write("db", 0, selfChecked(3)))
+	for range 5 {
+		require.NoError(t, twin.commit(nil))
+	}
+	_, err := backup.copyFrom(twin, false)
+	require.ErrorContains(t, err, "it has changes that the source has lost")
+}
+
 func TestAnUnrelatedOrDamagedBackupHealsNothing(t *testing.T) {
 	own, backup := healingPair(t, features.All())
 	stranger := anotherTarget(t, 9)

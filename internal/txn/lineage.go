@@ -107,3 +107,23 @@ func LastSharedBlock(a, b index.Reader) (index.BlockID, error) {
 	}
 	return 0, nil
 }
+
+// HasParted reports whether the records of writers prove that a copy has blocks which were written outside the history of its source.
+func HasParted(source, copied index.Reader) (bool, error) {
+	inSource, err := readWriterCount(source)
+	if err != nil {
+		return false, err
+	}
+	inCopy, err := readWriterCount(copied)
+	if err != nil || inCopy == 0 || inSource >= inCopy+writersRemembered {
+		// There is no record, or the source has replaced it.
+		return false, err
+	}
+	text, err := copied.Setting(writerSetting(inCopy - 1))
+	if err != nil {
+		return false, err
+	}
+	_, last := parseWriter(text)
+	shared, err := LastSharedBlock(source, copied)
+	return shared < last, err
+}

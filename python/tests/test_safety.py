@@ -57,6 +57,17 @@ def test_damage_is_reported_with_the_file_and_the_tensor(mount, device, position
         dcp.load(state(0), storage_reader=gpufs.dcp.Reader(mount / "dcp"))
 
 
+def test_a_load_gets_damaged_blocks_from_the_backup(new_mount, folder, device):
+    mount = new_mount(f"heal_from={folder / 'backup'}")
+    state = {"hurt": samples.noise(5 * BLOCK, device, 1)}
+    gpufs.torch.save_file(state, mount / "file.safetensors")
+    rig.command("copy", mount.path, folder / "backup")
+    mount.damage(samples.bits(state["hurt"][3 * BLOCK : 3 * BLOCK + 16]))
+
+    assert_same(gpufs.torch.load_file(mount / "file.safetensors", device), state)
+    assert mount.stats()["health"]["healing"]["fetched_blocks"] == 1
+
+
 def test_a_full_disk_leaves_the_old_file(new_mount, device, caplog):
     mount = new_mount("max_size=16M", "codec=none")
     old, huge = {"a": samples.gaussian(99, device=device)}, {"a": samples.noise(20 << 20, device)}

@@ -110,7 +110,15 @@ func (c *copier) checkAncestry() error {
 	if target.LastIno > source.LastIno || target.LastBlock > source.LastBlock {
 		return errDiverged
 	}
-	err := c.target.Index.Inodes(func(ino index.Ino, inTarget index.Inode) error {
+	parted, err := txn.HasParted(c.source.Index.Reader, c.target.Index.Reader)
+	if err != nil {
+		return err
+	}
+	if parted {
+		return errDiverged
+	}
+	// A store without records of its writers has only its files and blocks to go by.
+	err = c.target.Index.Inodes(func(ino index.Ino, inTarget index.Inode) error {
 		inSource, found, err := c.source.Index.Inode(ino)
 		if found && !inSource.Birth.Equal(inTarget.Birth) {
 			return errDiverged
