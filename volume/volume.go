@@ -18,6 +18,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/heal"
 	"github.com/gpufs/gpufs/internal/jobs/recompress"
 	"github.com/gpufs/gpufs/internal/jobs/retention"
+	"github.com/gpufs/gpufs/internal/jobs/scrub"
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
 	"github.com/gpufs/gpufs/internal/jobs/stranded"
 	"github.com/gpufs/gpufs/internal/kept"
@@ -86,6 +87,7 @@ type layers struct {
 	auto         *auto.Watcher
 	retention    *retention.Job
 	healer       *heal.Job
+	scrubber     *scrub.Job
 
 	// Only a writer has these.
 	maintenance, reclaiming, freeingBases, counting *jobs.Task
@@ -156,6 +158,7 @@ func (l *layers) addFileLayer(options Options) (err error) {
 	l.delta = delta.New(l.txn, l.files, l.recompressor)
 	l.auto = auto.New(l.txn, l.files, l.dedup, l.delta)
 	l.retention = retention.New(l.txn, l.files, l.snapshots)
+	l.scrubber = scrub.New(l.txn, l.files, l.healer)
 	return nil
 }
 

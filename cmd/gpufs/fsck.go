@@ -81,20 +81,24 @@ func fsckCommand() *cobra.Command {
 
 // fsckResultOf makes every list empty rather than nil, so that JSON has no null.
 func fsckResultOf(report api.CheckReport, repaired volume.Repaired) fsckResult {
-	result := fsckResult{
+	return fsckResult{
 		Inodes: report.Inodes, Blocks: report.Blocks, StoredBytes: report.StoredBytes,
 		Repairs: append([]string{}, repaired.Done...), Lost: append([]string{}, repaired.Lost...),
 		Problems: api.Strings(slices.Concat(report.LogProblems, report.IndexProblems)),
-		SetAside: api.Strings(report.SetAside), Damaged: []damagedFile{},
+		SetAside: api.Strings(report.SetAside), Damaged: damagedFilesOf(report.Damaged),
 	}
-	for _, file := range report.Damaged {
+}
+
+func damagedFilesOf(files []api.DamagedFile) []damagedFile {
+	converted := []damagedFile{}
+	for _, file := range files {
 		damaged := damagedFile{Inode: file.Ino, Paths: api.Strings(file.Paths), Cause: string(file.Cause)}
 		for _, lost := range file.Lost {
 			damaged.Ranges = append(damaged.Ranges, byteRange{lost.Offset, lost.Length})
 		}
-		result.Damaged = append(result.Damaged, damaged)
+		converted = append(converted, damaged)
 	}
-	return result
+	return converted
 }
 
 func (r fsckResult) print() {
@@ -107,7 +111,12 @@ func (r fsckResult) print() {
 	printEach("lost:", r.Lost)
 	printEach("problem:", r.Problems)
 	printEach("note:", r.SetAside)
-	for _, file := range r.Damaged {
+	printDamagedFiles(r.Damaged)
+	fmt.Printf("Checked %s, and %s (%s compressed).\n", human.Inodes(r.Inodes), human.Blocks(r.Blocks), human.Bytes(r.StoredBytes))
+}
+
+func printDamagedFiles(files []damagedFile) {
+	for _, file := range files {
 		var ranges []string
 		for _, lost := range file.Ranges {
 			ranges = append(ranges, fmt.Sprintf("%d-%d", lost.Offset, lost.Offset+lost.Length-1))
@@ -120,7 +129,6 @@ func (r fsckResult) print() {
 			fmt.Printf("damaged: %s: bytes %s (%s)\n", human.Escape(path), strings.Join(ranges, ", "), human.Escape(file.Cause))
 		}
 	}
-	fmt.Printf("Checked %s, and %s (%s compressed).\n", human.Inodes(r.Inodes), human.Blocks(r.Blocks), human.Bytes(r.StoredBytes))
 }
 
 // failure returns an error that says what to do next, or nil if nothing is wrong.

@@ -27,6 +27,7 @@ const optionsHelp = `Mount options, with their defaults in parentheses:
     metrics=[HOST:]PORT     serve Prometheus metrics; HOST defaults to loopback (off)
     create=yes|no           make a new store if STORE is missing or empty (yes)
     atime=on|off            record access times, as relatime does (off)
+    scrub=INTERVAL|off      read every stored block that often, as in 30d, and heal damage (off)
     self_service=on|off     let users read .snapshots, and recompress, dedup and delta their files (off)
     encrypt                 make a new store encrypted, and refuse one that is not
     key_file=FILE           read the key of an encrypted store from this file (a prompt)

@@ -43,6 +43,8 @@ type stats struct {
 	Ratio        float64       `json:"ratio"`
 	MaxSize      maxSizeStats  `json:"max_size"`
 	Schedule     scheduleStats `json:"schedule"`
+	// Scrub is left out for an older daemon.
+	Scrub *scrubStats `json:"scrub,omitempty"`
 	// These need a scan of the index, and are left out if none was made.
 	CompressionRatio *float64    `json:"compression_ratio,omitempty"`
 	SnapshotBytes    *int64      `json:"snapshot_bytes,omitempty"`
@@ -143,6 +145,7 @@ func statsOf(s target.Stats) stats {
 	}
 	out.Health, out.Restarts = healthOf(s.Health), s.Restarts.WithAllCauses()
 	out.Schedule = scheduleStatsOf(s.Schedule)
+	out.Scrub = scrubStatsOf(s.Scrub)
 	if e.OnGPU {
 		out.Engine = "gpu"
 	}
@@ -310,6 +313,7 @@ func (s stats) print() {
 		printRow("snapshots", fmt.Sprintf("%d, whose data counts as stored", s.Snapshots))
 	}
 	s.Schedule.printRows()
+	s.Scrub.print()
 	if store.Location(s.Store).IsBucket() {
 		printRow("in bucket", human.Bytes(s.DiskBytes))
 	} else {

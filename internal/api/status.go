@@ -57,6 +57,8 @@ type Status struct {
 	Engine   Engine   `json:"engine"`
 	MaxSize  MaxSize  `json:"max_size"`
 	Schedule Schedule `json:"schedule"`
+	// Scrub is also nil for an older daemon.
+	Scrub *ScrubStatus `json:"scrub,omitempty"`
 	// Health is also nil for an older daemon.
 	Health *Health `json:"health,omitempty"`
 }

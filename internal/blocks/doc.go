@@ -1,13 +1,14 @@
 // Package blocks owns stored blocks. It is the only package that reads or writes payloads, which are blocks as they lie
 // in segments. It knows nothing of files, and does not decide which blocks are in use.
 //
-// Writing is Compress followed by Append. Reading has four forms:
+// Writing is Compress followed by Append. Reading has five forms:
 //
 //   - StartRead and Prefetch decode through the read cache, for reads of files.
 //   - Decode bypasses the cache, for jobs that visit each block once. DecodeInCache does the same in memory that it
 //     borrows from the cache.
 //   - ReadPayloads returns blocks as stored, for the cleaner and for copies.
 //   - A Handover puts blocks as stored into a client's memory, and leaves all checks to that client.
+//   - Verify only checks blocks as stored, past all caches, for a scrub.
 //
 // The first two decode a delta by reading its bases too (delta.go). The caller need not know that a block is one.
 //

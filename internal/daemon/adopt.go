@@ -109,5 +109,6 @@ func (d *daemon) adoptMount() (err error) {
 	}
 	d.server.SetSelfService(d.config.Options.SelfService)
 	private.VolumeOf(d.volume).PauseAutoWhile(d.isMountedReadOnly)
+	d.startScrubs()
 	return nil
 }

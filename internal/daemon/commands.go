@@ -34,6 +34,7 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.Measure, d.measure)
 	handleOnVolume(d, api.Sync, d.sync)
 	handleOnVolume(d, api.Check, d.check)
+	handleOnVolume(d, api.Scrub, d.scrub)
 	handleOnVolume(d, api.Hold, d.hold)
 	handleOnVolume(d, api.RecordBackup, d.recordBackup)
 	handleOnVolume(d, api.Compact, d.compact)

@@ -235,6 +235,7 @@ func (d *daemon) mountVolume(flags uintptr) error {
 		return err
 	}
 	private.VolumeOf(d.volume).PauseAutoWhile(d.isMountedReadOnly)
+	d.startScrubs()
 	if err := d.mount.RegisterHelper(); err != nil {
 		d.log.Warn("a plain umount may return before everything is durable; use gpufs unmount", "error", err)
 	}

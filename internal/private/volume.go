@@ -37,6 +37,7 @@ type Volume interface {
 	Retention
 	Quotas
 	Copies
+	Scrubs
 
 	// Health says whether the volume keeps up with its work. It never waits for a commit or for the store.
 	Health() Health

@@ -107,3 +107,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.mountpoint }} on {{ $labels.instance }} has had no good backup for two days. Read the output of gpufs copy.'
+
+      - alert: GpufsDamagedBlocks
+        expr: gpufs_scrub_damaged_blocks > 0
+        labels: {severity: critical}
+        annotations:
+          summary: 'A scrub of {{ $labels.mountpoint }} on {{ $labels.instance }} has found damage that it could not heal. gpufs stats names files.'
+
+      - alert: GpufsBlocksHealed
+        expr: increase(gpufs_scrub_healed_blocks_total[1d]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: 'A scrub of {{ $labels.mountpoint }} on {{ $labels.instance }} has healed damaged blocks. Check the disk or the bucket.'
+
+      - alert: GpufsScrubFailing
+        expr: gpufs_scrub_failing == 1 and gpufs_scrub_interval_seconds > 0
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.mountpoint }} on {{ $labels.instance }} cannot be scrubbed. gpufs stats says why.'
+
+      - alert: GpufsScrubLate
+        expr: time() - (gpufs_last_scrub_timestamp_seconds > 0) > 2 * (gpufs_scrub_interval_seconds > 0) + 86400
+        labels: {severity: warning}
+        annotations:
+          summary: 'No scrub of {{ $labels.mountpoint }} on {{ $labels.instance }} has ended for twice its interval. gpufs stats shows the progress.'

@@ -241,3 +241,46 @@ tests:
           - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
             exp_annotations:
               summary: '/bad on a has had no good backup for two days. Read the output of gpufs copy.'
+
+  - name: a scrub that finds damage, fails or is late
+    interval: 5m
+    input_series:
+      - {series: 'gpufs_scrub_damaged_blocks{instance="a", mountpoint="/bad"}', values: '0 3x10'}
+      - {series: 'gpufs_scrub_damaged_blocks{instance="a", mountpoint="/good"}', values: '0x10'}
+      - {series: 'gpufs_scrub_healed_blocks_total{instance="a", mountpoint="/bad"}', values: '0 2x10'}
+      - {series: 'gpufs_scrub_healed_blocks_total{instance="a", mountpoint="/good"}', values: '0x10'}
+      - {series: 'gpufs_scrub_failing{instance="a", mountpoint="/bad"}', values: '1x80'}
+      - {series: 'gpufs_scrub_failing{instance="a", mountpoint="/manual"}', values: '1x80'}
+      - {series: 'gpufs_scrub_interval_seconds{instance="a", mountpoint="/bad"}', values: '3600x400'}
+      - {series: 'gpufs_scrub_interval_seconds{instance="a", mountpoint="/manual"}', values: '0x400'}
+      - {series: 'gpufs_scrub_interval_seconds{instance="a", mountpoint="/good"}', values: '86400x400'}
+      - {series: 'gpufs_last_scrub_timestamp_seconds{instance="a", mountpoint="/bad"}', values: '60x400'}
+      - {series: 'gpufs_last_scrub_timestamp_seconds{instance="a", mountpoint="/good"}', values: '60x400'}
+      - {series: 'gpufs_last_scrub_timestamp_seconds{instance="a", mountpoint="/manual"}', values: '60x400'}
+    alert_rule_test:
+      - alertname: GpufsDamagedBlocks
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: 'A scrub of /bad on a has found damage that it could not heal. gpufs stats names files.'
+      - alertname: GpufsBlocksHealed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: 'A scrub of /bad on a has healed damaged blocks. Check the disk or the bucket.'
+      - {alertname: GpufsScrubFailing, eval_time: 5h, exp_alerts: []}
+      - alertname: GpufsScrubFailing
+        eval_time: 6h10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: '/bad on a cannot be scrubbed. gpufs stats says why.'
+      - {alertname: GpufsScrubLate, eval_time: 25h, exp_alerts: []}
+      - alertname: GpufsScrubLate
+        eval_time: 27h
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: 'No scrub of /bad on a has ended for twice its interval. gpufs stats shows the progress.'

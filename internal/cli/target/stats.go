@@ -22,7 +22,7 @@ const (
 	scanTimeoutWhenStalled = time.Second
 )
 
-// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage, MaxSize and Schedule.
+// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage, MaxSize, Schedule and Scrub.
 type Stats struct {
 	api.Status
 	// Contents is nil if the index could not be scanned in time.
@@ -43,6 +43,7 @@ func (t Target) Stats(ctx context.Context) (stats Stats, err error) {
 			usage, err := v.Usage()
 			stats.Store, stats.Usage = api.Text(t.Store), toapi.Usage(usage)
 			stats.Schedule = offlineSchedule(v)
+			stats.Scrub = toapi.ScrubStatus(private.VolumeOf(v).ScrubStatus())
 			if stats.MaxSize.Stored > 0 {
 				stats.Usage.FreeBytes = min(usage.FreeBytes, max(stats.MaxSize.Stored-usage.DiskBytes, 0))
 			}

@@ -55,6 +55,9 @@ func metricsOf(s api.Status) (p page) {
 	p.gauge("inodes", "Number of files and directories.", u.Inodes)
 	p.gauge("snapshots", "Number of snapshots.", int64(u.Snapshots))
 	p.addSchedule(s.Schedule)
+	if s.Scrub != nil {
+		p.addScrub(s.Scrub)
+	}
 	p.gauge("logical_bytes", "Size of the files' data before compression, without holes.", u.LogicalBytes)
 	p.gauge("stored_bytes", "Size of the data of the files and the snapshots, after compression.", u.StoredBytes)
 	p.gauge("disk_bytes", "Total space that the store occupies.", u.DiskBytes)

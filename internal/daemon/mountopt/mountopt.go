@@ -54,6 +54,8 @@ type Options struct {
 	// Key has key_file= and key_command=. Its field Required is the option encrypt.
 	Key  keysource.Source
 	Heal HealOptions
+	// Scrub is the time from the end of one scrub to the start of the next, or zero.
+	Scrub time.Duration
 	// Flags are those of mount(2).
 	Flags  uintptr
 	Bucket BucketOptions
@@ -118,6 +120,7 @@ var valueOptions = map[string]func(o *Options, value string) error{
 	"memory":     func(o *Options, value string) error { return parseSize(&o.Memory, value, volume.MinMemory) },
 	"gpu_memory": func(o *Options, value string) error { return parseSize(&o.GPUMemory, value, 32<<20) },
 	"metrics":    func(o *Options, value string) error { return parseAddress(&o.Metrics, value) },
+	"scrub":      func(o *Options, value string) error { return parseInterval(&o.Scrub, value) },
 	"snapshot": func(o *Options, value string) error {
 		o.Snapshot = value
 		return volume.CheckSnapshotName(value)

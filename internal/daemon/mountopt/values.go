@@ -86,6 +86,23 @@ func parseDuration(to *time.Duration, value string, minDuration time.Duration) e
 	return nil
 }
 
+// parseInterval takes off as zero. It demands a unit, because the value is usually days, and not seconds as in other options.
+func parseInterval(to *time.Duration, value string) error {
+	if slices.Contains([]string{"off", "no", "none", "never", "0"}, value) {
+		*to = 0
+		return nil
+	}
+	interval, err := human.ParseAge(value)
+	if err != nil {
+		return err
+	}
+	if interval < time.Second {
+		return errors.New("that is too short; use a time such as 30d, or off")
+	}
+	*to = interval
+	return nil
+}
+
 // parseAddress takes a missing host as loopback, so that nobody listens on all interfaces by accident.
 func parseAddress(to *string, value string) error {
 	if value == "off" {

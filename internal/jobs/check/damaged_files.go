@@ -2,11 +2,13 @@ package check
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/txn"
 	"github.com/gpufs/gpufs/internal/vfs"
 )
 
@@ -24,6 +26,27 @@ type damagedInode struct {
 type badBlock struct {
 	number int64 // in its file
 	cause  error
+}
+
+// FilesWith names the files that have some blocks, as of the volume's last commit. The map gives the cause of each block's damage.
+func FilesWith(ctx context.Context, m *txn.Manager, bad map[index.BlockID]error) (files []DamagedFile, err error) {
+	reader := m.Index.Reader
+	if m.WritesIndex() {
+		view, err := m.View(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer func() { m.Report("closing a view of the index", view.Close()) }()
+		reader = view.Reader
+	}
+	a := newAudit(reader, m.Store.BlockSize(), new(Report))
+	if a.totals, err = reader.Totals(); err != nil {
+		return nil, err
+	}
+	if a.trees, err = readTrees(reader, a.totals); err != nil {
+		return nil, err
+	}
+	return a.filesWith(bad, maxDamagedListed)
 }
 
 // filesWith names the files that have bad blocks: those of the live tree, and then those of each snapshot. It reads each

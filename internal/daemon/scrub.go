@@ -1,0 +1,17 @@
+package daemon
+
+import (
+	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/daemon/toapi"
+	"github.com/gpufs/gpufs/internal/private"
+)
+
+// startScrubs follows each opening of the volume. The volume runs the scrubs itself, so they delay no restore or restart.
+func (d *daemon) startScrubs() {
+	private.VolumeOf(d.volume).StartScrubs(d.config.Options.Scrub, d.isMountedReadOnly)
+}
+
+func (d *daemon) scrub(c volumeCall, _ api.ScrubArgs) (api.ScrubReport, error) {
+	report, err := private.VolumeOf(c.volume).Scrub(c.Progress)
+	return toapi.ScrubReport(report), err
+}

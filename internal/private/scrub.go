@@ -1,0 +1,26 @@
+package private
+
+import (
+	"time"
+
+	"github.com/gpufs/gpufs/internal/jobs"
+	"github.com/gpufs/gpufs/internal/jobs/scrub"
+)
+
+// These are the types of package scrub.
+type (
+	ScrubReport  = scrub.Report
+	ScrubStatus  = scrub.Status
+	ScrubSummary = scrub.Summary
+)
+
+// Scrubs has the operations of a Volume that read all its stored blocks.
+type Scrubs interface {
+	// Scrub finishes the scrub that was interrupted, or else makes a new one. Damage is in the report, and is no error.
+	Scrub(progress jobs.Progress) (ScrubReport, error)
+	// StartScrubs makes a scrub run in the background after each interval, unless that is zero. While isFrozen returns true, no
+	// scrub writes to the store. That is for a volume that is open for writing, but is mounted read-only. Call it at most once.
+	StartScrubs(interval time.Duration, isFrozen func() bool)
+	// ScrubStatus never waits for a commit or for the store.
+	ScrubStatus() ScrubStatus
+}

@@ -1,0 +1,22 @@
+package volume
+
+import (
+	"context"
+	"time"
+
+	"github.com/gpufs/gpufs/internal/jobs"
+	"github.com/gpufs/gpufs/internal/jobs/scrub"
+)
+
+func (v privateVolume) Scrub(progress jobs.Progress) (scrub.Report, error) {
+	report, err := jobs.Run(v.ctx, v.scheduler, jobs.Scrub, func(ctx context.Context) (scrub.Report, error) {
+		return v.scrubber.Run(ctx, nil, progress)
+	})
+	return report, publicError(err)
+}
+
+func (v privateVolume) StartScrubs(interval time.Duration, isFrozen func() bool) {
+	v.scrubber.Start(v.scheduler, interval, isFrozen)
+}
+
+func (v privateVolume) ScrubStatus() scrub.Status { return v.scrubber.Status() }
