@@ -33,7 +33,7 @@ type destination bool
 
 const (
 	ownMemory destination = false
-	// A client can look at its memory at any moment, and can unmap it.
+	// A client can take the pages of its memory away at any moment.
 	clientMemory destination = true
 )
 
@@ -103,7 +103,7 @@ func (r sealedRun) readAndOpen() {
 	}
 }
 
-// open takes the run's bytes as they lie in the segment, and may overwrite them.
+// open takes the run's bytes as they lie in the segment.
 func (r sealedRun) open(sealed []byte) {
 	r.inParts(sealShareBytes, func(share sealedRun, t stretch) {
 		if share.into == ownMemory {
@@ -137,23 +137,17 @@ func (r sealedRun) openOnOneCore(sealed []byte) {
 		case keyErr != nil:
 			r.errs[i] = keyErr
 		default:
-			r.errs[i] = r.into.open(aead, n.of(&p.Block), message, p.Bytes)
+			r.errs[i] = openInto(p.Bytes, aead, n.of(&p.Block), message)
 		}
 	}
 }
 
-func (into destination) open(aead cipher.AEAD, nonce, message, payload []byte) error {
-	// AES-GCM writes its output before it has checked the tag. So a client gets a copy, once the bytes are known to be right.
-	output := payload
-	if into == clientMemory {
-		output = message
-	}
-	opened, err := aead.Open(output[:0], nonce, message, nil)
-	if err != nil {
+// openInto leaves zeros in a payload that is not authentic. AES-GCM writes its output before it has checked the tag, so a client that
+// watches its memory can see the altered bytes of its own block for a moment. That tells it nothing, since the key and the nonce are
+// those of a block that it may read. Nor can it sway the check, which reads only the daemon's copy of the ciphertext.
+func openInto(payload []byte, aead cipher.AEAD, nonce, message []byte) error {
+	if _, err := aead.Open(payload[:0], nonce, message, nil); err != nil {
 		return errNotAuthentic
-	}
-	if into == clientMemory {
-		copy(payload, opened)
 	}
 	return nil
 }
