@@ -140,3 +140,26 @@ func TestHealingWorksBetweenKeys(t *testing.T) {
 		heals(t, m, data, "heal_key_file="+otherKey)
 	})
 }
+
+func TestScrubHealsFromANamedBackup(t *testing.T) {
+	needPlain(t)
+	backup := filepath.Join(tempDir(t), "backup")
+	m, data := damagedWithBackup(t, backup, nil, []string{"--to-key-file", testKeyFile})
+	scrub := func(target string, flags ...string) outcome {
+		return m.run(append([]string{"scrub", target, "--from", backup}, flags...)...)
+	}
+	require.Contains(t, scrub(m.store).stderr, "--from-key-file")
+	require.Contains(t, m.run("scrub", m.store, "--from", backup+"2").stderr, "check the path")
+	require.Equal(t, 2, m.run("scrub", m.store, "--from", m.store).status)
+	require.Contains(t, scrub(m.store, "--from-key-file", testKeyFile).ok(t), "16 healed, 0 still damaged")
+	m.run("fsck", m.store).ok(t)
+
+	require.NoError(t, os.RemoveAll(filepath.Join(m.store, "segments")))
+	require.NoError(t, os.Mkdir(filepath.Join(m.store, "segments"), 0o700))
+	m.mount()
+	m.requireEIO("f")
+	require.Contains(t, scrub(m.point).stderr, "--from-key-file")
+	require.Contains(t, scrub(m.point, "--from-key-file", testKeyFile).ok(t), "16 healed, 0 still damaged")
+	m.requireHas("f", data)
+	m.run("copy", m.point, backup, "--to-key-file", testKeyFile).ok(t)
+}

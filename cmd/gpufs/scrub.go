@@ -8,7 +8,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/keysource"
 	"github.com/gpufs/gpufs/internal/text/human"
+	"github.com/gpufs/gpufs/internal/text/usage"
 )
 
 // scrubResult is the output of --json. Its keys are never removed or renamed.
@@ -26,21 +28,31 @@ type scrubResult struct {
 
 func scrubCommand() *cobra.Command {
 	var asJSON bool
+	var from string
+	var fromKey *keysource.Source
 	command := &cobra.Command{
 		Use:   "scrub TARGET",
 		Short: "Read every stored block, heal damage, and name what stays damaged",
 		Long: "Read every stored block from the disk or the bucket, heal what is damaged, and name the files that stay damaged.\n" +
 			"TARGET is a path in a mount, or a store. The scrub slows down while the mount is in use. If it is interrupted, the\n" +
 			"next one continues it. The exit status is 0 if no damage is left.",
-		Example: "  gpufs scrub /mnt/x",
+		Example: "  gpufs scrub /mnt/x\n  gpufs scrub /mnt/x --from s3://backups/node7",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(c *cobra.Command, args []string) error {
+			if !c.Flags().Changed("from") && fromKey.IsNamed() {
+				return usage.Errorf("--from-key-file is the key of a backup; name that with --from STORE")
+			}
 			t, err := findTarget(c, args[0])
 			if err != nil {
 				return err
 			}
 			bar := progressBar{label: "scrubbing"}
-			report, err := t.Scrub(c.Context(), bar.update)
+			var report api.ScrubReport
+			if c.Flags().Changed("from") {
+				report, err = t.ScrubFrom(c.Context(), from, *fromKey, bar.update)
+			} else {
+				report, err = t.Scrub(c.Context(), bar.update)
+			}
 			bar.erase()
 			if err != nil {
 				return err
@@ -54,6 +66,8 @@ func scrubCommand() *cobra.Command {
 			return errors.Join(err, result.failure(), t.Loss())
 		},
 	}
+	command.Flags().StringVar(&from, "from", "", "heal from this backup `store`, instead of the mount's heal_from")
+	fromKey = keyFlag(command, "from-key-file")
 	jsonFlag(command, &asJSON)
 	return takesKey(command)
 }

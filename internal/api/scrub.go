@@ -7,7 +7,12 @@ import "time"
 var Scrub = Command[ScrubArgs, ScrubReport]{Name: "scrub", Repeatable: true}
 
 // ScrubArgs are the arguments of Scrub.
-type ScrubArgs struct{}
+type ScrubArgs struct {
+	// From is the absolute path or the URL of a backup to heal from. If it is empty, the mount's heal_from is used.
+	From Text `json:"from,omitempty"`
+	// FromKey is the secret of that backup. Without it, an encrypted backup is tried with the key of the mount's options.
+	FromKey []byte `json:"from_key,omitempty"`
+}
 
 // ScrubReport is the result of Scrub.
 type ScrubReport struct {

@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/keysource"
@@ -34,6 +35,26 @@ func (d *daemon) backupNamed(name string, key keysource.Source) storeopen.Backup
 func (d *daemon) ownBackup() storeopen.BackupConfig {
 	heal := d.config.Options.Heal
 	return d.backupNamed(heal.From, keysource.Source{File: heal.KeyFile, Hint: "heal_key_file=FILE"})
+}
+
+// backupForScrub returns nil if the arguments name no backup.
+func (d *daemon) backupForScrub(args api.ScrubArgs) (*private.Backup, error) {
+	from := string(args.From)
+	if from == "" {
+		return nil, nil
+	}
+	if err := d.config.checkHealOptions(mountopt.HealOptions{From: from}); err != nil {
+		return nil, api.Errorf(api.CodeBadRequest, "%v", err)
+	}
+	key := keysource.Source{Hint: "--from-key-file FILE", Required: len(args.FromKey) > 0}
+	if key.Required {
+		key = key.With(args.FromKey)
+	}
+	backup := d.backupNamed(from, key)
+	if err := backup.Check(); err != nil {
+		return nil, api.Errorf(api.CodeBadRequest, "the daemon cannot heal from the backup: %v", err)
+	}
+	return backup.Backup(), nil
 }
 
 // attachBackup comes before each opening of the volume.

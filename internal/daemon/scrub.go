@@ -11,7 +11,11 @@ func (d *daemon) startScrubs() {
 	private.VolumeOf(d.volume).StartScrubs(d.config.Options.Scrub, d.isMountedReadOnly)
 }
 
-func (d *daemon) scrub(c volumeCall, _ api.ScrubArgs) (api.ScrubReport, error) {
-	report, err := private.VolumeOf(c.volume).Scrub(c.Progress)
+func (d *daemon) scrub(c volumeCall, args api.ScrubArgs) (api.ScrubReport, error) {
+	from, err := d.backupForScrub(args)
+	if err != nil {
+		return api.ScrubReport{}, err
+	}
+	report, err := private.VolumeOf(c.volume).ScrubFrom(from, c.Progress)
 	return toapi.ScrubReport(report), err
 }

@@ -18,6 +18,8 @@ type (
 type Scrubs interface {
 	// Scrub finishes the scrub that was interrupted, or else makes a new one. Damage is in the report, and is no error.
 	Scrub(progress jobs.Progress) (ScrubReport, error)
+	// ScrubFrom is like Scrub, but heals from the given backup and not from the volume's own, unless it is nil.
+	ScrubFrom(from *Backup, progress jobs.Progress) (ScrubReport, error)
 	// StartScrubs makes a scrub run in the background after each interval, unless that is zero. While isFrozen returns true, no
 	// scrub writes to the store. That is for a volume that is open for writing, but is mounted read-only. Call it at most once.
 	StartScrubs(interval time.Duration, isFrozen func() bool)

@@ -115,10 +115,10 @@ groups:
           summary: 'A scrub of {{ $labels.mountpoint }} on {{ $labels.instance }} has found damage that it could not heal. gpufs stats names files.'
 
       - alert: GpufsBlocksHealed
-        expr: increase(gpufs_scrub_healed_blocks_total[1d]) > 0
+        expr: increase(gpufs_scrub_healed_blocks_total[1d]) > 0 or increase(gpufs_heal_fetched_blocks_total[1d]) > 0
         labels: {severity: warning}
         annotations:
-          summary: 'A scrub of {{ $labels.mountpoint }} on {{ $labels.instance }} has healed damaged blocks. Check the disk or the bucket.'
+          summary: '{{ $labels.mountpoint }} on {{ $labels.instance }} has healed damaged blocks. Check the disk or the bucket.'
 
       - alert: GpufsScrubFailing
         expr: gpufs_scrub_failing == 1 and gpufs_scrub_interval_seconds > 0

@@ -269,7 +269,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
             exp_annotations:
-              summary: 'A scrub of /bad on a has healed damaged blocks. Check the disk or the bucket.'
+              summary: '/bad on a has healed damaged blocks. Check the disk or the bucket.'
       - {alertname: GpufsScrubFailing, eval_time: 5h, exp_alerts: []}
       - alertname: GpufsScrubFailing
         eval_time: 6h10m

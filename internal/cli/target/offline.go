@@ -11,6 +11,7 @@ import (
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/control"
 	"github.com/gpufs/gpufs/internal/daemon/storeopen"
+	"github.com/gpufs/gpufs/internal/private"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/store/bucket"
 	"github.com/gpufs/gpufs/internal/text/human"
@@ -30,13 +31,15 @@ type Offline struct {
 	*store.Opened
 	// Options are those to open the store's volume with. They compress on the CPU, and log nothing.
 	Options volume.Options
+	// backup is nil, or is what a writable volume heals from.
+	backup *private.Backup
 }
 
 // Use calls a function with an open store, and closes the store afterwards.
 func Use(opened *store.Opened, writable bool, use func(Offline) error) error {
 	memory, err := volume.NewMemory(offlineMemory)
 	if err == nil {
-		err = use(Offline{opened, volume.Options{
+		err = use(Offline{Opened: opened, Options: volume.Options{
 			Engine: codec.CPU{}, Setting: codec.Default(), Memory: memory, Log: slog.New(slog.DiscardHandler), ReadOnly: !writable,
 		}})
 	}
@@ -64,6 +67,7 @@ func (o Offline) openVolume(options volume.Options) (*volume.Volume, error) {
 	if err != nil {
 		return nil, err
 	}
+	private.SetBackup(&capped, o.backup)
 	return volume.Open(capped, options)
 }
 

@@ -51,7 +51,7 @@ func (c BackupConfig) open() (opened *store.Opened, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := c.unlock(opened); err != nil {
+	if err := Unlock(opened, c.keyFor(opened)); err != nil {
 		return nil, errors.Join(err, opened.Close())
 	}
 	return opened, nil
@@ -59,20 +59,34 @@ func (c BackupConfig) open() (opened *store.Opened, err error) {
 
 // Check returns an error unless the backup is a store that its key unlocks. It reads neither the log nor any block.
 func (c BackupConfig) Check() error {
-	location, err := store.Resolve(c.Name)
-	if err != nil {
-		return err
-	}
-	return store.Glimpse(location, c.bucketOptions(), c.unlock)
+	_, err := c.Secret()
+	return err
 }
 
-func (c BackupConfig) unlock(opened *store.Opened) error {
+// Secret is like Check, and also returns the secret that has unlocked the backup. That is nil for a plain one.
+func (c BackupConfig) Secret() (secret []byte, err error) {
+	location, err := store.Resolve(c.Name)
+	if err != nil {
+		return nil, err
+	}
+	err = store.Glimpse(location, c.bucketOptions(), func(opened *store.Opened) error {
+		key := c.keyFor(opened).Remembering()
+		if err := Unlock(opened, key); err != nil || !opened.IsEncrypted() {
+			return err
+		}
+		secret, err = key.Read(c.Name)
+		return err
+	})
+	return secret, err
+}
+
+func (c BackupConfig) keyFor(opened *store.Opened) keysource.Source {
 	if c.Key.ExpectsEncryption() || !opened.IsEncrypted() {
-		return Unlock(opened, c.Key)
+		return c.Key
 	}
 	fallback := c.Fallback
 	fallback.Hint = c.Key.Hint
-	return Unlock(opened, fallback)
+	return fallback
 }
 
 func (c BackupConfig) bucketOptions() bucket.Options {
