@@ -24,6 +24,7 @@ var (
 	// ErrMissing wraps no fs.ErrNotExist, which callers would take for the loss of whatever they were reading.
 	ErrMissing    = errors.New("its key file is missing")
 	ErrOtherStore = errors.New("its key file does not match its superblock")
+	errRolledBack = errors.New("its key file has been replaced by an older one")
 	errRevoked    = errors.New("the master key has been replaced, and the key that unlocked this mount has been removed; mount again with another")
 )
 
@@ -89,10 +90,8 @@ type pass struct {
 	Sequence      uint64
 }
 
-// PassSize is the size of what a keyring gives to the function of KeepPass.
-var PassSize = binary.Size(pass{})
-
-// KeepPass calls keep with what Resume needs, now and whenever that changes. Those bytes are as secret as the keys.
+// KeepPass calls keep with what Resume needs, now and whenever that changes. Those bytes are as secret as the keys. They end with a
+// spare copy of the key file, so keep must replace only the first 4 KiB atomically.
 func (k *Keyring) KeepPass(keep func([]byte) error) error {
 	k.changing.Lock()
 	defer k.changing.Unlock()
@@ -105,21 +104,31 @@ func (k *Keyring) updatePass(stored, next *state) error {
 	if k.keep == nil {
 		return nil
 	}
-	raw := appendFixed(nil, &pass{k.private, stored.masters[stored.current], next.masters[next.current], k.unlockedBy, stored.sequence})
+	p := pass{k.private, stored.masters[stored.current], next.masters[next.current], k.unlockedBy, stored.sequence}
+	raw := append(appendFixed(make([]byte, 0, binary.Size(p)+CopySize), &p), stored.raw...)
 	defer clear(raw)
 	return k.keep(raw)
 }
 
-var errRolledBack = errors.New("its key file has been replaced by an older one")
+// isLost reports whether an error says that a key file which was once read is no longer there.
+func isLost(err error) bool {
+	return errors.Is(err, ErrMissing) || errors.Is(err, ErrDamaged) || errors.Is(err, errRolledBack)
+}
 
 // Resume is Unlock for the process that follows one which called KeepPass.
 func Resume(store Store, storage Storage, kept []byte) (*Keyring, error) {
 	var p pass
-	if _, err := binary.Decode(kept, binary.LittleEndian, &p); err != nil {
+	size, err := binary.Decode(kept, binary.LittleEndian, &p)
+	if err != nil {
 		return nil, fmt.Errorf("the last daemon has left no key: %w", err)
 	}
 	k := &Keyring{store: store, storage: storage, private: p.Private, unlockedBy: p.UnlockedBy}
 	s, err := k.load(p.Sequence, p.Current, p.Next)
+	if spare := parseCopy(kept[size:]); isLost(err) && spare != nil && spare.Store == store {
+		if s = spare.open(p.Current); s != nil {
+			err = nil
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -151,6 +160,7 @@ func (k *Keyring) load(minSequence uint64, masters ...masterKey) (*state, error)
 func (k *Keyring) Refresh() error { return k.reload(true) }
 
 // BecomeWriter is Refresh for a process that has just got the right to write. It keeps no dropped key, so that none is stored again.
+// If the key file has been lost since it was opened, the keyring stays as it is, and Mend writes the file again.
 func (k *Keyring) BecomeWriter() error { return k.reload(false) }
 
 func (k *Keyring) reload(keepDropped bool) error {
@@ -161,7 +171,10 @@ func (k *Keyring) reload(keepDropped bool) error {
 	}
 	known := k.state.Load()
 	s, err := k.load(known.sequence, known.masters[known.current])
-	if err != nil {
+	if isLost(err) && !keepDropped {
+		k.isWriter = true
+		return nil
+	} else if err != nil {
 		return err
 	}
 	if keepDropped {

@@ -118,7 +118,6 @@ func (d *daemon) restart(ctx context.Context, cause api.RestartCause, amend func
 		return err
 	}
 	defer d.endTransition()
-	d.mendKeyFile()
 	next := d.bequest()
 	if err := amend(&next); err != nil {
 		return err

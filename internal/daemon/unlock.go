@@ -15,6 +15,8 @@ import (
 // Only the first daemon of a mount sees the user's secret. It leaves a pass (crypt.Keyring.KeepPass) in a file in memory, which the
 // supervisor holds. So a restart reads no key file, runs no command and asks nobody, and works after the mount's slot is removed.
 
+const keyFileMended = "the key file was damaged or missing, and has been written again"
+
 // readNewSecret reads the secret for a store that is about to be created, if that is to be encrypted.
 func (d *daemon) readNewSecret() (err error) {
 	key := d.config.key()
@@ -45,8 +47,11 @@ func (d *daemon) keepPass(file *os.File) (err error) {
 			return err
 		}
 	}
+	if d.store.KeyFileMended {
+		d.log.Warn(keyFileMended)
+	}
 	d.pass = file
-	// A write within one page is not cut short by the death of the process.
+	// The death of the process can cut a write short only between two pages.
 	return d.store.Keys.KeepPass(func(pass []byte) error {
 		_, err := file.WriteAt(pass, 0)
 		return err
@@ -102,7 +107,7 @@ func (d *daemon) mendKeyFile() {
 	case err != nil:
 		d.log.Warn("cannot check the key file", "error", err)
 	case mended:
-		d.log.Warn("the key file was damaged or missing, and has been written again")
+		d.log.Warn(keyFileMended)
 	}
 }
 

@@ -45,6 +45,8 @@ type Opened struct {
 	Superblock blockstore.Superblock
 	// Keys is set once an encrypted store has been unlocked.
 	Keys *crypt.Keyring
+	// KeyFileMended is set if OwnKeys had to write the key file again.
+	KeyFileMended bool
 	// PrivateIndexPath is where this process keeps an index of its own. It is empty if the store's own index is used.
 	PrivateIndexPath string
 	// TookOver is set if the previous writer may still be running.

@@ -49,7 +49,7 @@ func (o *Opened) OwnKeys() error {
 	if err := o.Keys.BecomeWriter(); err != nil {
 		return o.explainLocked(err)
 	}
-	_, _ = o.Keys.Mend() // One copy is enough to go on, and fsck reports the other.
+	o.KeyFileMended, _ = o.Keys.Mend() // One copy is enough to go on, and fsck reports the other.
 	return nil
 }
 

@@ -63,6 +63,9 @@ func (o Offline) repair(progress control.Progress) (report volume.Report, repair
 		}
 		done = []string{SuperblockRepaired}
 	}
+	if o.KeyFileMended {
+		done = append(done, "rewrote the damaged copy of the key file")
+	}
 	if report, err = o.check(progress); err != nil {
 		return report, repaired, err
 	}
