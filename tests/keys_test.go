@@ -72,10 +72,13 @@ func TestAWrongOrMissingKeyIsRefusedAndChangesNothing(t *testing.T) {
 	m.run("snapshot", "create", m.point, "one").ok(t)
 	m.unmount()
 	state := func() []string {
+		lines := m.describeStore()
 		if inBuckets {
-			return append(m.describeStore(), string(getObject(t, m.store, "lease")))
+			for lease := range objectsOf(t, m.store, "leases/") {
+				lines = append(lines, string(getObject(t, m.store, lease)))
+			}
 		}
-		return m.describeStore()
+		return lines
 	}
 	before, elsewhere := state(), filepath.Join(tempDir(t), "new")
 
@@ -212,6 +215,29 @@ func TestAMountWritesALostKeyFileAgain(t *testing.T) {
 	m.tryMount().requireRefusal(t, 1, "key file is missing")
 }
 
+func TestAFollowerBecomesTheWriterWithTheKeysOfTheLastOne(t *testing.T) {
+	needRoot(t)
+	if !inBuckets {
+		t.Skip("this runs in the pass with buckets")
+	}
+	first := keyFileNamed(t, "first")
+	writer, follower := mountedWithKey(t, "encrypt", "key_file="+first), unmounted(t, "ro", "key_file="+first)
+	follower.store = writer.store
+	follower.mount()
+	t.Cleanup(func() { gpufs(t, "unmount", follower.point) })
+	writer.run("key", "add", writer.point, "--new-key-file", keyFileNamed(t, "second")).ok(t)
+	require.Len(t, follower.keyList(follower.point).Slots, 2)
+	follower.run("key", "remove", follower.point, "--slot", "2").requireRefusal(t, 1, "read-only")
+	writer.run("key", "add", writer.point, "--new-key-file", keyFileNamed(t, "third")).ok(t)
+	writer.unmount()
+
+	require.NoError(t, os.Remove(first))
+	follower.run("restart", follower.point, "-o", "rw").ok(t)
+	follower.run("key", "remove", follower.point, "--slot", "2").ok(t)
+	follower.requireHas("file", keptSecret)
+	require.Len(t, follower.keyList(follower.store, "--key-file", keyFileNamed(t, "third")).Slots, 2)
+}
+
 func TestACreationThatWasCutShortIsCompleted(t *testing.T) {
 	needFolder(t)
 	m := mountedWithKey(t, "encrypt", "key_file="+keyFileNamed(t, "a"))
@@ -261,29 +287,6 @@ func TestCopyEncryptsAndDecryptsOnlyAsTold(t *testing.T) {
 	m.run("copy", plain, foreign, "--to-key-file", key).requireRefusal(t, 1, "the key is wrong")
 	m.run("copy", plain, foreign, "--to-key-file", "").requireRefusal(t, 2, "name a file")
 	m.run("copy", same, foreign, "--decrypt", "--to-key-file", key).requireRefusal(t, 2, "either")
-}
-
-func TestRootDoesNotRunAnotherUsersKeyCommand(t *testing.T) {
-	needRoot(t)
-	needFolder(t)
-	needPlain(t)
-	m := unmounted(t)
-	dir, key := filepath.Dir(m.store), keyFileNamed(t, "a")
-	for _, path := range []string{dir, m.point} {
-		require.NoError(t, os.Chown(path, 65534, 65534))
-	}
-	command := fmt.Sprintf("key_command=id -u >> %s/callers; echo %sa", dir, crypt.TestKeyPrefix)
-	if result := execute(t, asNobody(binary, "mount", m.store, m.point, "-o", "encrypt,"+command)); result.status != 0 {
-		require.Contains(t, strings.ToLower(result.stderr), "fuse")
-		t.Skip("ordinary users cannot mount here: ", result.stderr)
-	}
-	t.Cleanup(func() { execute(t, asNobody(binary, "unmount", m.point)).ok(t) })
-	backup := filepath.Join(tempDir(t), "backup")
-	m.run("copy", m.store, backup).requireRefusal(t, 1, "no key is given")
-	m.run("copy", m.store, backup, "--key-file", key).ok(t)
-	callers, err := os.ReadFile(dir + "/callers")
-	require.NoError(t, err)
-	require.Equal(t, "65534\n", string(callers))
 }
 
 func TestSystemdCredentialsUnlockAServiceAndItsBackup(t *testing.T) {

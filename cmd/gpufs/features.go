@@ -37,7 +37,8 @@ func featuresCommand() *cobra.Command {
 		Use:   "features TARGET",
 		Short: "List or enable a store's format features",
 		Long: "List the format features of a store, or enable some. TARGET is a path in a mount, or a store.\n" +
-			"A new store has all features. An older store gets one only from this command.\n\n" +
+			"A new store has all features but encryption, which only -o encrypt gives.\n" +
+			"An older store gets the others only from this command.\n\n" +
 			"A feature cannot be disabled again, and a gpufs that lacks it refuses to write to the store. The first release\n" +
 			"cannot read such a store either. So upgrade gpufs on every machine that uses the store first.",
 		Example: "  gpufs features /mnt/x\n  gpufs features /mnt/x --enable file-flags\n  gpufs features s3://backups/node7 --enable all",

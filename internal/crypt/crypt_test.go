@@ -288,9 +288,14 @@ func TestAnOlderKeyFileBringsNoSlotBackToAMount(t *testing.T) {
 	remove(t, k, "b")
 	for _, replacement := range [][]byte{older, nil, make([]byte, FileSize)} {
 		file.content = replacement
-		next, err := Resume(testStore, file, *pass)
+		kept := slices.Clone(*pass)
+		next, err := Resume(testStore, file, kept)
 		require.NoError(t, err)
+		clear(kept)
 		require.NoError(t, next.BecomeWriter())
+		_, err = next.Mend()
+		require.NoError(t, err)
+		require.Len(t, unlocked(t, file, "a").Slots(), 1)
 		rotate(t, next)
 		require.Len(t, unlocked(t, file, "a").Slots(), 1)
 	}

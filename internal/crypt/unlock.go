@@ -124,7 +124,7 @@ func Resume(store Store, storage Storage, kept []byte) (*Keyring, error) {
 	}
 	k := &Keyring{store: store, storage: storage, private: p.Private, unlockedBy: p.UnlockedBy}
 	s, err := k.load(p.Sequence, p.Current, p.Next)
-	if spare := parseCopy(kept[size:]); isLost(err) && spare != nil && spare.Store == store {
+	if spare := parseCopy(slices.Clone(kept[size:])); isLost(err) && spare != nil && spare.Store == store {
 		if s = spare.open(p.Current); s != nil {
 			err = nil
 		}

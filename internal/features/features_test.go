@@ -11,7 +11,7 @@ func TestReleasedFeaturesKeepTheirBytes(t *testing.T) {
 	require.Equal(t, "\x01\x00\x01\x0afile-flags", string(Of(FileFlags).Encode()))
 
 	// Decode refuses a bad name, and a bit that two features share.
-	all, _, err := Decode(All().Encode())
+	all, _, err := Decode(Implemented().Encode())
 	require.NoError(t, err)
 	require.Len(t, all.List(), len(known))
 }

@@ -55,7 +55,9 @@ func (s Source) HowToName() string { return cmp.Or(s.Hint, "--key-file FILE") }
 
 // Remembering returns a Source that reads its secret only once, as a pipe or a prompt requires. It is not safe for concurrent use.
 func (s Source) Remembering() Source {
-	s.remembered = cmp.Or(s.remembered, new([]byte))
+	if s.remembered == nil {
+		s.remembered = new([]byte)
+	}
 	return s
 }
 

@@ -1,7 +1,6 @@
 package storecopy
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -29,7 +28,9 @@ func (c *Copy) checkWritersKey(enabled features.Set) error {
 func (c *Copy) destinationKey(sourceIsEncrypted bool) keysource.Source {
 	key := c.ToKey
 	if !c.Decrypt {
-		key.File = cmp.Or(key.File, keysource.CredentialFile(keysource.TargetCredential))
+		if key.File == "" {
+			key.File = keysource.CredentialFile(keysource.TargetCredential)
+		}
 		if !key.IsNamed() && sourceIsEncrypted {
 			key = c.From.Key
 		}
