@@ -131,9 +131,10 @@ func TestNoNonceRepeatsAcrossPowerCuts(t *testing.T) {
 func TestNoNonceRepeatsAcrossTakeOvers(t *testing.T) {
 	l, disk := newNonceLedger(t), asEncrypted(t, memdisk.NewWriteOnce(64<<20))
 	var old *rig
-	for range 12 {
+	for turn := range 12 {
 		next := newObjectRig(t, disk)
-		next.store.keys, next.store.TookOver = l.keys, old != nil
+		// Without a fence, as after a lease that was released, both writers seal a commit with one number.
+		next.store.keys, next.store.TookOver = l.keys, turn%2 == 1
 		next.open()
 		l.sealEverything(next)
 		if old != nil {

@@ -85,15 +85,18 @@ func (l *Log) opener(mark Mark, markIsKnown bool, apply Apply) func(uint64, [][]
 		}
 		m := expectMessage(l.keys, forCommit, commit)
 		for i := range parts {
-			if parts[i], err = m.open(parts[i]); err != nil {
+			parts[i], err = m.open(parts[i])
+			if err != nil {
 				return err
 			}
 		}
 		if err := m.checkEnded(); err != nil {
 			return err
 		}
-		if err := m.checkFollows(mark); markIsKnown && err != nil {
-			return err
+		if markIsKnown {
+			if err := m.checkFollows(mark); err != nil {
+				return err
+			}
 		}
 		mark, markIsKnown = m.Salt, true
 		return apply(Link{Position{commit, m.Salt}, m.Follows}, parts)
