@@ -179,7 +179,8 @@ func TestCopyContinuesPastDamageAndRepairsItLater(t *testing.T) {
 	require.EqualValues(t, blockSize, backup.copyFrom(source.store).Bytes)
 	backup.start().requireHas("file", data)
 
-	small := filepath.Join(smallDisk(t, "128k"), "store")
+	// An encrypted store needs 128 KiB more for its key file.
+	small := filepath.Join(smallDisk(t, map[bool]string{false: "128k", true: "256k"}[allEncrypted]), "store")
 	require.Contains(t, source.run("copy", source.store, small).stderr, "is full")
 	require.NoError(t, os.RemoveAll(small))
 }

@@ -31,7 +31,7 @@ func TestDamagedBlockIsNamedAndCanBeDeleted(t *testing.T) {
 		data := sample.Random.Make(1, 5*blockSize)
 		m.write("bad\nname", data)
 		m.unmount()
-		flipByte(t, filepath.Join(m.store, "segments", "0000000000000001"), func([]byte) int { return 2*blockSize + 9 }, 1)
+		flipByte(t, filepath.Join(m.store, "segments", "0000000000000001"), func([]byte) int { return 2*blockSize + 99 }, 1)
 		m.mount()
 
 		file, got := m.open("bad\nname", os.O_RDONLY), make([]byte, blockSize)

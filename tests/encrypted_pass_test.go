@@ -54,8 +54,8 @@ func (m *mount) keyFlags() []string {
 	return nil
 }
 
-// needPlain skips a test in the pass with encrypted stores. It is for tests that need the first release or a fixture, that look
-// for clear bytes in a store, or that choose their own keys.
+// needPlain skips a test in the pass with encrypted stores. It is for tests that need the first release, that write or
+// look for clear bytes in a store, or that choose their own keys.
 func needPlain(t testing.TB) {
 	if allEncrypted {
 		t.Skip("this runs in the passes with plain stores")

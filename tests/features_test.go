@@ -90,6 +90,7 @@ func requireFailure(t testing.TB, o outcome, words ...string) {
 }
 
 func TestFeaturesCommand(t *testing.T) {
+	needPlain(t)
 	onEachKindOfStore(t, func(t *testing.T, newStore func(...string) *mount) {
 		fresh := newStore().start()
 		require.Equal(t, features.All().Names(), fresh.enabledFeatures(fresh.point))
@@ -263,6 +264,7 @@ func (m *mount) demandingCommands() [][]string {
 }
 
 func TestFutureFeaturesAreNamed(t *testing.T) {
+	needPlain(t)
 	onEachKindOfStore(t, func(t *testing.T, newStore func(...string) *mount) {
 		m := newStore().withOneFile()
 		m.enableFutureFeature(futureIncompatible)
@@ -289,6 +291,7 @@ func TestFutureFeaturesAreNamed(t *testing.T) {
 }
 
 func TestFutureTablesAndFieldsAreNamed(t *testing.T) {
+	needPlain(t)
 	onEachKindOfStore(t, func(_ *testing.T, newStore func(...string) *mount) {
 		for what, records := range map[string]map[string]string{
 			`table "z"`:            {"z1": "\x00"},
@@ -303,6 +306,7 @@ func TestFutureTablesAndFieldsAreNamed(t *testing.T) {
 }
 
 func TestFutureCommitsStopAFollower(t *testing.T) {
+	needPlain(t)
 	follow := func() (writer, follower *mount) {
 		writer, _ = onBucket(t, newBucketStore(t))
 		follower, _ = onBucket(t, writer.withOneFile().store, "ro", "poll=20ms")

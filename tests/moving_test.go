@@ -184,7 +184,7 @@ func TestExportGoesOnPastDamageAndStaysInItsTarget(t *testing.T) {
 	m.write("bad", data)
 	m.shell(`sync bad; mkdir d; echo a > d/a; echo b > b; echo c > c; echo real > bad.damaged`)
 	m.unmount()
-	flipByte(t, filepath.Join(m.store, "segments", "0000000000000001"), func([]byte) int { return 2*blockSize + 9 }, 1)
+	flipByte(t, filepath.Join(m.store, "segments", "0000000000000001"), func([]byte) int { return 2*blockSize + 99 }, 1)
 	require.NoError(t, os.Symlink(outside, out+"/d"))
 	require.NoError(t, os.Symlink(outside+"/b", out+"/b"))
 	before := slices.Concat(describeTree(t, outside), describeTree(t, m.store))
