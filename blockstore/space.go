@@ -28,6 +28,7 @@ import (
 type Space struct {
 	disk     Disk
 	diskSize diskSize
+	wiping   wiping
 
 	mu     sync.Mutex // guards the fields below
 	spares *spares    // nil if the whole reserve is loose
@@ -353,6 +354,11 @@ func (s *Space) withSpares(use func(*spares) bool) bool {
 
 // discard removes a file of the given size, or keeps it as a spare file if the reserve is short.
 func (s *Space) discard(name Name, size int64) error {
+	s.wiping.mu.RLock()
+	defer s.wiping.mu.RUnlock()
+	if s.wiping.on && name.Kind == Segment && !s.wipeForRecycling(name, size) {
+		return s.disk.Remove(name)
+	}
 	if s.withSpares(func(all *spares) bool { return all.recycle(name, size, s.needed(0, 0)) }) {
 		// A crash must not bring the old name back once the file has other bytes.
 		return s.disk.SyncNames(name.Kind)

@@ -193,17 +193,24 @@ func (all *spares) freeOne() bool {
 	return true
 }
 
+// wants reports whether a file of that kind and size would bring the spares closer to the given sizes.
+func (all *spares) wants(kind Kind, size int64, p reserveSizes) bool {
+	if kind == Segment {
+		return all.payloadRoom() < p.segments && size > spareWaste+diskBlock
+	}
+	return all.logRoom() < min(p.logFile, size) && size >= minLogBytes
+}
+
 // recycle turns a file that the store no longer needs into a spare file, if the spares are below the given sizes. It
 // reports whether it did.
 func (all *spares) recycle(name Name, size int64, p reserveSizes) bool {
 	all.verify()
 	file := all.newSpare(spareLog)
-	wanted := all.logRoom() < min(p.logFile, size) && size >= minLogBytes
 	if name.Kind == Segment {
-		file, wanted = all.newSpare(spareSegment), all.payloadRoom() < p.segments && size > spareWaste+diskBlock
+		file = all.newSpare(spareSegment)
 	}
 	file.size = size / diskBlock * diskBlock
-	if !wanted || all.disk.Allocate(name, file.size) != nil || all.disk.Rename(name, file.Name) != nil {
+	if !all.wants(name.Kind, size, p) || all.disk.Allocate(name, file.size) != nil || all.disk.Rename(name, file.Name) != nil {
 		return false
 	}
 	all.add(file)

@@ -18,6 +18,7 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/heal"
 	"github.com/gpufs/gpufs/internal/jobs/recompress"
 	"github.com/gpufs/gpufs/internal/jobs/retention"
+	"github.com/gpufs/gpufs/internal/jobs/rotate"
 	"github.com/gpufs/gpufs/internal/jobs/scrub"
 	"github.com/gpufs/gpufs/internal/jobs/snapshots"
 	"github.com/gpufs/gpufs/internal/jobs/stranded"
@@ -87,10 +88,11 @@ type layers struct {
 	auto         *auto.Watcher
 	retention    *retention.Job
 	healer       *heal.Job
+	rotation     *rotate.Job
 	scrubber     *scrub.Job
 
 	// Only a writer has these.
-	maintenance, reclaiming, freeingBases, counting *jobs.Task
+	maintenance, reclaiming, freeingBases, rotating, counting *jobs.Task
 	// Only a follower has this.
 	follower *follow.Follower
 }
@@ -152,6 +154,7 @@ func (l *layers) addFileLayer(options Options) (err error) {
 	}
 	l.txn.FailIfChangesAreLost()
 	l.cleaner = clean.New(l.txn, l.wakeMaintenance)
+	l.rotation = rotate.New(l.txn, l.cleaner, func(ctx context.Context) { l.healer.HealPending(ctx) })
 	l.dedup = dedup.New(l.txn, l.files)
 	l.recompressor = recompress.New(l.txn, l.files)
 	l.stranded = stranded.New(l.txn, l.recompressor)
@@ -177,6 +180,7 @@ func (l *layers) startFollower(options Options) error {
 		var poll *jobs.Task
 		poll = l.scheduler.NewTask(jobs.Follow, func(ctx context.Context) {
 			l.follower.Poll(ctx)
+			l.txn.Report("removing what the old master key opens", l.rotation.Follow(ctx))
 			poll.Wake(options.Poll)
 		})
 		poll.Wake(options.Poll)

@@ -39,6 +39,7 @@ func (l *layers) startWriter(options Options, rebuiltIndex bool) error {
 		l.reclaiming = l.scheduler.NewTask(jobs.Reclaim, l.reclaimDeleted)
 		l.counting = l.scheduler.NewTask(jobs.Quota, l.finishQuotaWork)
 		l.freeingBases = l.scheduler.NewTask(jobs.FreeBases, l.freeBases)
+		l.rotating = l.scheduler.NewTask(jobs.Rotate, l.rotate)
 	}
 	l.txn.Attach(txn.Hooks{Files: l.files, AfterCommit: l.wakeMaintenance, MakeRoom: l.makeRoom})
 	if l.txn.Redo.Loss() != nil {
@@ -56,6 +57,9 @@ func (l *layers) startWriter(options Options, rebuiltIndex bool) error {
 		l.auto.Start(l.scheduler)
 	}
 	l.resumeQuotaWork()
+	if l.rotation.IsUnfinished() {
+		defer l.rotating.Wake(0)
+	}
 	defer l.wakeMaintenance()
 	return l.files.ReclaimIndexedOrphans(ctx)
 }

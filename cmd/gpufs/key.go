@@ -44,6 +44,7 @@ func keyCommand() *cobra.Command {
 		keyAddCommand(),
 		keyRemoveCommand(),
 		keyListCommand(),
+		keyRotateCommand(),
 	)
 	return command
 }

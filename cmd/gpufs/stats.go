@@ -43,6 +43,8 @@ type stats struct {
 	Ratio        float64       `json:"ratio"`
 	MaxSize      maxSizeStats  `json:"max_size"`
 	Schedule     scheduleStats `json:"schedule"`
+	// MasterKey is left out for a plain store.
+	MasterKey *masterKeyStats `json:"master_key,omitempty"`
 	// Scrub is left out for an older daemon.
 	Scrub *scrubStats `json:"scrub,omitempty"`
 	// These need a scan of the index, and are left out if none was made.
@@ -144,6 +146,7 @@ func statsOf(s target.Stats) stats {
 		},
 	}
 	out.Health, out.Restarts = healthOf(s.Health), s.Restarts.WithAllCauses()
+	out.MasterKey = masterKeyStatsOf(s.Key)
 	out.Schedule = scheduleStatsOf(s.Schedule)
 	out.Scrub = scrubStatsOf(s.Scrub)
 	if e.OnGPU {
@@ -312,6 +315,7 @@ func (s stats) print() {
 	} else if s.Snapshots > 0 {
 		printRow("snapshots", fmt.Sprintf("%d, whose data counts as stored", s.Snapshots))
 	}
+	s.MasterKey.printRows()
 	s.Schedule.printRows()
 	s.Scrub.print()
 	if store.Location(s.Store).IsBucket() {

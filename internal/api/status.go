@@ -57,6 +57,8 @@ type Status struct {
 	Engine   Engine   `json:"engine"`
 	MaxSize  MaxSize  `json:"max_size"`
 	Schedule Schedule `json:"schedule"`
+	// Key is also nil for a plain store.
+	Key *MasterKey `json:"master_key,omitempty"`
 	// Scrub is also nil for an older daemon.
 	Scrub *ScrubStatus `json:"scrub,omitempty"`
 	// Health is also nil for an older daemon.

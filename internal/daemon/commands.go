@@ -38,6 +38,7 @@ func (d *daemon) registerCommands() {
 	handleOnVolume(d, api.Hold, d.hold)
 	handleOnVolume(d, api.RecordBackup, d.recordBackup)
 	handleOnVolume(d, api.Compact, d.compact)
+	handleOnVolume(d, api.RotateKey, d.rotateKey)
 	handleOnVolume(d, api.Dedup, d.dedup)
 	handleOnVolume(d, api.Recompress, d.recompress)
 	handleOnVolume(d, api.Delta, d.delta)
@@ -111,7 +112,7 @@ var typedNames = map[string]string{
 	api.ListSnapshots.Name: "snapshot list", api.CreateSnapshot.Name: "snapshot create", api.DeleteSnapshot.Name: "snapshot delete",
 	api.DeleteSnapshots.Name: "snapshot delete", api.PruneSnapshots.Name: "snapshot prune", api.SetSchedule.Name: "snapshot schedule",
 	api.ListFeatures.Name: "features", api.EnableFeatures.Name: "features", api.SetMaxSize.Name: "set",
-	api.ListKeys.Name: "key list", api.AddKey.Name: "key add", api.RemoveKey.Name: "key remove",
+	api.ListKeys.Name: "key list", api.AddKey.Name: "key add", api.RemoveKey.Name: "key remove", api.RotateKey.Name: "key rotate",
 	api.SetQuota.Name: "quota set", api.ListQuotas.Name: "quota list",
 }
 

@@ -44,6 +44,7 @@ func (d *daemon) status() (api.Status, error) {
 	status.MountedReadOnly = d.isMountedReadOnly()
 	status.Failure = toapi.ErrorText(d.volume.Failure())
 	status.Schedule = toapi.Schedule(private.VolumeOf(d.volume).Schedule(), status.MountedReadOnly)
+	status.Key = toapi.MasterKey(private.VolumeOf(d.volume).KeyStatus())
 	status.Scrub = toapi.ScrubStatus(private.VolumeOf(d.volume).ScrubStatus())
 	status.Loss = toapi.ErrorText(d.volume.Loss())
 	status.Usage = toapi.Usage(usage)

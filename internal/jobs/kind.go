@@ -18,6 +18,7 @@ const (
 	Quota
 	Reclaim
 	Recompress
+	Rotate
 	Scrub
 	Snapshot
 	kinds
@@ -27,7 +28,7 @@ const (
 var kindNames = [kinds]string{
 	Auto: "auto", Check: "fsck", Compact: "compact", Dedup: "dedup", Delta: "delta", Follow: "follow", FreeBases: "free_bases",
 	Heal: "heal", Maintenance: "maintenance", Measure: "measure", Quota: "quota",
-	Reclaim: "reclaim", Recompress: "recompress", Scrub: "scrub", Snapshot: "snapshot",
+	Reclaim: "reclaim", Recompress: "recompress", Rotate: "rotate", Scrub: "scrub", Snapshot: "snapshot",
 }
 
 // count counts a job as running until the returned function is called.

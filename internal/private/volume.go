@@ -35,6 +35,7 @@ type BlockDetail = vfs.BlockDetail
 // Volume has the private operations of a volume.Volume. They return the same kinds of errors as its public ones.
 type Volume interface {
 	Retention
+	Rotation
 	Quotas
 	Copies
 	Scrubs

@@ -3,7 +3,9 @@ package txn
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"io/fs"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/store/intentlog"
@@ -106,7 +108,8 @@ func (m *Manager) ResealLog(ctx context.Context) error {
 	}
 	// After a power cut, a removed file that came back would need a key that is gone by then.
 	for _, kind := range []blockstore.Kind{blockstore.Journal, blockstore.Checkpoint, intentlog.Kind} {
-		if err := m.Store.Disk.SyncNames(kind); err != nil {
+		// A store that has never had an intent log has no folder for one.
+		if err := m.Store.Disk.SyncNames(kind); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}

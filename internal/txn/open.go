@@ -21,6 +21,9 @@ func Open(backing *store.Store, options Options) (*Manager, error) {
 	if err := backing.CheckKeys(); err != nil {
 		return nil, err
 	}
+	if err := forgetRotatedKeys(backing); err != nil {
+		return nil, err
+	}
 	intentLogs, err := listIntentLogs(backing, options.ReadOnly)
 	if err != nil {
 		return nil, err
@@ -34,6 +37,7 @@ func Open(backing *store.Store, options Options) (*Manager, error) {
 		m := &Manager{Store: view, options: options, Metadata: newMetadata(view, options)}
 		m.superblockFeatures = features.Set(backing.Superblock.Features)
 		m.Claims = &Claims{manager: m, space: m.space}
+		m.space.WipeRecycled(isRotating(backing))
 		err := m.start(intentLogs)
 		if err == nil {
 			return m, nil

@@ -81,6 +81,13 @@ groups:
         annotations:
           summary: 'The snapshot schedule of {{ $labels.mountpoint }} on {{ $labels.instance }} is failing. gpufs stats says why.'
 
+      - alert: GpufsKeyRotationFailing
+        expr: gpufs_key_rotation_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The old master key of {{ $labels.mountpoint }} on {{ $labels.instance }} cannot be retired. gpufs stats says why.'
+
       - alert: GpufsQuotaAlmostUsedUp
         expr: gpufs_quota_used_bytes > 0.9 * gpufs_quota_limit_bytes or gpufs_quota_used_files > 0.9 * gpufs_quota_limit_files
         for: 15m

@@ -177,6 +177,19 @@ tests:
             exp_annotations:
               summary: 'The snapshot schedule of /bad on a is failing. gpufs stats says why.'
 
+  - name: a rotation that is held up briefly is not failing
+    interval: 1m
+    input_series:
+      - {series: 'gpufs_key_rotation_failing{instance="a", mountpoint="/bad"}', values: '1x15'}
+      - {series: 'gpufs_key_rotation_failing{instance="a", mountpoint="/good"}', values: '1 0x15'}
+    alert_rule_test:
+      - alertname: GpufsKeyRotationFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, mountpoint: /bad}
+            exp_annotations:
+              summary: 'The old master key of /bad on a cannot be retired. gpufs stats says why.'
+
   - name: either limit of a quota counts, and usage without a limit does not
     interval: 1m
     input_series:

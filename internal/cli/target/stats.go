@@ -22,7 +22,7 @@ const (
 	scanTimeoutWhenStalled = time.Second
 )
 
-// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage, MaxSize, Schedule and Scrub.
+// Stats is what gpufs stats shows. For a store that is not mounted, the status has only Store, Usage, MaxSize, Key, Schedule and Scrub.
 type Stats struct {
 	api.Status
 	// Contents is nil if the index could not be scanned in time.
@@ -42,6 +42,7 @@ func (t Target) Stats(ctx context.Context) (stats Stats, err error) {
 		return o.WithVolume(func(v *volume.Volume) error {
 			usage, err := v.Usage()
 			stats.Store, stats.Usage = api.Text(t.Store), toapi.Usage(usage)
+			stats.Key = toapi.MasterKey(private.VolumeOf(v).KeyStatus())
 			stats.Schedule = offlineSchedule(v)
 			stats.Scrub = toapi.ScrubStatus(private.VolumeOf(v).ScrubStatus())
 			if stats.MaxSize.Stored > 0 {

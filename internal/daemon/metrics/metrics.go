@@ -54,6 +54,7 @@ func metricsOf(s api.Status) (p page) {
 	p.flag("failed", "1 if the mount has turned read-only because its store cannot be written, or if a follower has stopped following.", s.Failure != "")
 	p.gauge("inodes", "Number of files and directories.", u.Inodes)
 	p.gauge("snapshots", "Number of snapshots.", int64(u.Snapshots))
+	p.addMasterKey(s.Key)
 	p.addSchedule(s.Schedule)
 	if s.Scrub != nil {
 		p.addScrub(s.Scrub)

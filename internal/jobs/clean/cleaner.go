@@ -109,7 +109,11 @@ func (c *Cleaner) removeEmptyLocked(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	empty := slices.DeleteFunc(all, func(s txn.SegmentInfo) bool { return s.LiveBytes > 0 || c.holds.keep(s.Number) })
+	return c.removeIfEmptyLocked(ctx, all)
+}
+
+func (c *Cleaner) removeIfEmptyLocked(ctx context.Context, listed []txn.SegmentInfo) (err error) {
+	empty := slices.DeleteFunc(listed, func(s txn.SegmentInfo) bool { return s.LiveBytes > 0 || c.holds.keep(s.Number) })
 	slices.SortFunc(empty, func(a, b txn.SegmentInfo) int { return cmp.Compare(a.Number, b.Number) })
 	if empty, err = c.txn.SealSegments(ctx, empty); err != nil {
 		return err
