@@ -143,3 +143,13 @@ func TestScrubCommandOutlivesARestartWhileTheBucketStalls(t *testing.T) {
 	require.NoError(t, command.Wait())
 	require.Contains(t, output.String(), "Read 5 blocks")
 }
+
+func TestScrubRewritesALostKeyFile(t *testing.T) {
+	needFolder(t)
+	needPlain(t)
+	m := mounted(t, encryptedOptions())
+	m.write("file", sample.Random.Make(1, blockSize))
+	require.NoError(t, os.Remove(filepath.Join(m.store, "keys")))
+	require.Equal(t, 1, m.scrubOf(m.point, 0).Blocks)
+	require.FileExists(t, filepath.Join(m.store, "keys"))
+}

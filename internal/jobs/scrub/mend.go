@@ -153,6 +153,18 @@ func (s *scrub) noteNotHealed(reason error) {
 	}
 }
 
+// mendKeyFile writes an encrypted store's key file again if it is damaged, since no block can be read without it.
+func (s *scrub) mendKeyFile() {
+	if s.txn.Store.Keys == nil || !s.mayWrite() {
+		return
+	}
+	mended, err := s.txn.Store.Keys.Mend()
+	s.txn.Report("checking the key file", err)
+	if mended {
+		s.txn.Logger().Warn("a scrub has found the key file damaged or missing, and has written it again")
+	}
+}
+
 // addSpoiledDeltas adds the deltas of damaged bases to the damaged blocks. It first tries to heal them, since a backup that
 // lacks a base may still have its deltas. That can free the base.
 func (s *scrub) addSpoiledDeltas(ctx context.Context, causes map[index.BlockID]error) error {

@@ -171,6 +171,7 @@ func (s *scrub) run(ctx context.Context, current *position) (Report, error) {
 		s.position = startOf(segments)
 	}
 	s.publish()
+	s.mendKeyFile()
 	if err := s.checkAll(ctx, segments); err != nil {
 		return Report{}, err
 	}
