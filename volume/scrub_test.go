@@ -129,7 +129,8 @@ func TestScrubReadsEachBlockOnceInDiskOrderAcrossInterruptions(t *testing.T) {
 			for range 4 {
 				steps := 0
 				_, err := r.scrubInSteps(func() error {
-					if steps++; steps == 3 {
+					steps++
+					if steps == 3 {
 						return errStop
 					}
 					return nil
@@ -316,7 +317,8 @@ func TestCommandTakesOverTheScrubInTheBackground(t *testing.T) {
 	started := make(chan struct{})
 	reads := 0
 	*onRead = func(blockstore.Place, int) error {
-		if reads++; reads == 5 {
+		reads++
+		if reads == 5 {
 			close(started)
 			for r.scheduler.Running()["scrub"] < 2 {
 				time.Sleep(time.Millisecond)

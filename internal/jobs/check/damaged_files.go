@@ -40,10 +40,12 @@ func FilesWith(ctx context.Context, m *txn.Manager, bad map[index.BlockID]error)
 		reader = view.Reader
 	}
 	a := newAudit(reader, m.Store.BlockSize(), new(Report))
-	if a.totals, err = reader.Totals(); err != nil {
+	a.totals, err = reader.Totals()
+	if err != nil {
 		return nil, err
 	}
-	if a.trees, err = readTrees(reader, a.totals); err != nil {
+	a.trees, err = readTrees(reader, a.totals)
+	if err != nil {
 		return nil, err
 	}
 	return a.filesWith(bad, maxDamagedListed)
