@@ -209,6 +209,10 @@ func (k *Keyring) isWhole() (bool, error) {
 
 // Mend rewrites the key file of a writer unless it is whole, and reports whether it did.
 func (k *Keyring) Mend() (mended bool, err error) {
+	if k.storage == nil {
+		// A keyring in memory has no file.
+		return false, nil
+	}
 	k.changing.Lock()
 	defer k.changing.Unlock()
 	if whole, err := k.isWhole(); whole || err != nil {
