@@ -163,3 +163,46 @@ func TestScrubHealsFromANamedBackup(t *testing.T) {
 	m.requireHas("f", data)
 	m.run("copy", m.point, backup, "--to-key-file", testKeyFile).ok(t)
 }
+
+func TestABucketAndItsFollowerHealLostObjects(t *testing.T) {
+	backup, data := filepath.Join(tempDir(t), "backup"), sample.Text.Make(1, 1<<20)
+	writer := unmounted(t, "heal_from="+backup)
+	writer.store = newBucketStore(t)
+	writer.start().write("f", data)
+	writer.run("copy", writer.point, backup).ok(t)
+	writer.unmount()
+	for name := range objectsOf(t, writer.store, "segments/") {
+		deleteObject(t, writer.store, name)
+	}
+	writer.forgetLocalState()
+
+	follower := unmounted(t, "ro", "heal_from="+backup)
+	follower.store = writer.store
+	follower.start().requireHas("f", data)
+	require.Equal(t, healingStats{From: backup, FetchedBlocks: 16}, follower.healing())
+	writer.mount()
+	writer.requireHas("f", data)
+	writer.unmount()
+	writer.run("fsck", writer.store).ok(t)
+}
+
+func TestABucketThatDoesNotAnswerDelaysOnlyDamagedReads(t *testing.T) {
+	if !thorough {
+		t.Skip("waits for a timeout; set GPUFS_THOROUGH=1")
+	}
+	backup, p := newBucketStore(t), newProxy(t)
+	m, data := damagedWithBackup(t, backup, nil, nil)
+	m.options, m.env = append(m.options, "heal_from="+backup), append(m.env, "AWS_ENDPOINT_URL="+p.URL)
+	p.inject(stayMute)
+	m.mount()
+	failed := make(chan error)
+	go func() {
+		_, err := os.ReadFile(m.path("f"))
+		failed <- err
+	}()
+	m.write("other", data)
+	m.requireHas("other", data)
+	require.ErrorIs(t, <-failed, syscall.EIO)
+	require.NotEmpty(t, m.healing().Problem)
+	require.NoError(t, os.Remove(m.path("f")))
+}

@@ -31,8 +31,9 @@ func (j *Job) fetch(ctx context.Context, from *Source, refs []blocks.Ref) []fetc
 	results := make([]fetched, len(refs))
 	var missing []int
 	for i, ref := range refs {
-		var found bool
-		if results[i].goodCopy, found = j.recent.find(ref.ID); !found {
+		good, found := j.recent.find(ref.ID)
+		results[i].goodCopy = good
+		if !found {
 			missing = append(missing, i)
 		}
 	}

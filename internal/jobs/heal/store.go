@@ -124,8 +124,9 @@ func (r *repair) fetchOrRecall(ctx context.Context, refs []blocks.Ref) []fetched
 	}
 	results := make([]fetched, len(refs))
 	for i, ref := range refs {
-		var found bool
-		if results[i].goodCopy, found = r.recent.find(ref.ID); !found {
+		good, found := r.recent.find(ref.ID)
+		results[i].goodCopy = good
+		if !found {
 			results[i].err = ErrNoBackup
 		}
 	}
