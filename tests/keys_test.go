@@ -204,6 +204,9 @@ func TestAMountWritesALostKeyFileAgain(t *testing.T) {
 	require.Contains(t, m.run("fsck", m.point).stdout, "key file is damaged or missing")
 	m.crash(syscall.SIGKILL)
 	m.run("fsck", m.point).ok(t)
+	lose()
+	m.run("scrub", m.point).ok(t)
+	m.run("fsck", m.point).ok(t)
 	if !inBuckets {
 		lose()
 	}
