@@ -16,7 +16,6 @@ func (d *daemon) scrub(c volumeCall, args api.ScrubArgs) (api.ScrubReport, error
 	if err != nil {
 		return api.ScrubReport{}, err
 	}
-	d.mendKeyFile()
 	report, err := private.VolumeOf(c.volume).ScrubFrom(from, c.Progress)
 	return toapi.ScrubReport(report), err
 }
