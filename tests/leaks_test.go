@@ -124,7 +124,7 @@ func (m *mount) provokeLogLines() {
 // that was written meanwhile, by place: the stores, the bucket, the cache folder and the temporary folder.
 func leaveTraces(t *testing.T, encrypt bool) map[string][]byte {
 	disk, bucketStore := newRecorder(t), newBucketStore(t)
-	var key, keys []string
+	var key, keys, fromKey []string
 	newMount := func(store string, options ...string) *mount {
 		m := unmounted(t, append(options, "engine=cpu", "memory=64M")...)
 		m.store, m.cache, m.env = store, disk.path+"/cache", []string{"TMPDIR=" + disk.path + "/tmp"}
@@ -136,6 +136,7 @@ func leaveTraces(t *testing.T, encrypt bool) map[string][]byte {
 	if encrypt {
 		key = []string{"--key-file", testKeyFile}
 		keys = append(key, "--to-key-file", testKeyFile)
+		fromKey = []string{"--from-key-file", testKeyFile}
 	}
 	require.NoError(t, os.Mkdir(disk.path+"/tmp", 0o700))
 
@@ -146,6 +147,14 @@ func leaveTraces(t *testing.T, encrypt bool) map[string][]byte {
 	m.run("compact", m.point).ok(t)
 	m.provokeLogLines()
 	m.run(append([]string{"copy", m.point, bucketStore}, keys...)...).ok(t)
+	m.run(append([]string{"copy", m.point, disk.path + "/backup"}, keys...)...).ok(t)
+	for _, segment := range m.filesIn("segments") {
+		flipByte(t, segment, func([]byte) int { return 9 }, 1)
+	}
+	m.run(append([]string{"scrub", m.point, "--from", disk.path + "/backup"}, fromKey...)...).ok(t)
+	if encrypt {
+		m.run("key", "rotate", m.point).ok(t)
+	}
 
 	// These writes are only in the intent log when the machine crashes.
 	pid, synced := m.stats().PID, m.open("none/text", os.O_RDWR|syscall.O_DSYNC)
@@ -230,6 +239,7 @@ func TestEncryptedStoresLeakNothing(t *testing.T) {
 	log := string(encrypted["store/gpufs.log"])
 	require.Regexp(t, `shared mapping is lost.* file=\[hidden\] inode=\d+`, log)
 	require.Regexp(t, `(?s)SIGABRT.*daemon\.\(\*daemon\)\.serve\(\.\.\.\)\n\t[^\n]*daemon\.go:\d+\n`, log)
+	require.Contains(t, log, "healed damaged blocks from the backup")
 	require.NotRegexp(t, `\b0x[0-9a-f]`, log)
 }
 

@@ -199,7 +199,12 @@ func TestLogNamesEachLostFileThoughTheDiskIsFull(t *testing.T) {
 	lines, err := os.ReadFile(log)
 	require.NoError(t, err)
 	for n := range files {
-		require.Contains(t, string(lines), fmt.Sprintf("file=file%d ", n))
+		name := fmt.Sprint("file", n)
+		logged := name
+		if allEncrypted {
+			logged = "[hidden]"
+		}
+		require.Contains(t, string(lines), fmt.Sprintf("file=%s inode=%d ", logged, m.stat(name).Ino))
 	}
 	m.shell(`rm file*`)
 }

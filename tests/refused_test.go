@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -38,7 +39,7 @@ func TestMappedWritesThatDoNotFitAreReported(t *testing.T) {
 
 	logged, err := os.ReadFile(log)
 	require.NoError(t, err)
-	require.Contains(t, string(logged), "dir/mapped")
+	require.Equal(t, !allEncrypted, strings.Contains(string(logged), "dir/mapped"))
 	result := m.run("unmount", m.point)
 	require.Equal(t, 1, result.status)
 	require.Contains(t, result.stderr, "dir/mapped")

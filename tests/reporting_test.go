@@ -110,6 +110,7 @@ func TestEveryWayToUnmountReportsALoss(t *testing.T) {
 		m.signal(pid, syscall.SIGKILL)
 	})
 	t.Run("SIGTERM while busy", func(t *testing.T) {
+		needPlain(t)
 		m := unmounted(t)
 		daemon := m.command("mount", "-f", m.store, m.point, "-o", "max_size=16M")
 		var stderr strings.Builder
@@ -207,6 +208,7 @@ func TestCommandsHandlePathsLongerThanPathMax(t *testing.T) {
 // The export command waits five minutes for a bucket, so this test calls the export code directly, with a shorter
 // timeout.
 func TestExportNamesAnOutageOnce(t *testing.T) {
+	needPlain(t)
 	m, p := onBucket(t, newBucketStore(t))
 	m.start()
 	for i := range 20 {
