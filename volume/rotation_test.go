@@ -184,7 +184,8 @@ func TestARotationResumesAfterAPowerCutAtAnyStep(t *testing.T) {
 			var image memdisk.Image
 			steps := 0
 			r.disk.Before(func(_ memdisk.Op, _ blockstore.Name, now func() memdisk.Image) error {
-				if steps++; steps <= cutAt {
+				steps++
+				if steps <= cutAt {
 					return nil
 				}
 				if !wasCut {

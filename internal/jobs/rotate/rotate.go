@@ -1,7 +1,6 @@
 package rotate
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -167,15 +166,18 @@ func (j *Job) attempt(ctx context.Context) (pause, error) {
 	}
 	r := j.current().record
 	paused, segmentErr := j.emptySegments(ctx, r.segment)
-	if blockstore.IsFull(segmentErr) || ctx.Err() != nil {
-		return pause{}, cmp.Or(ctx.Err(), segmentErr)
-	}
-	// Names and attributes get the new key even while some segments keep the old one.
-	if err := cmp.Or(j.resealMetadata(ctx, r.generation), explainDamage(segmentErr)); err != nil {
+	if err := ctx.Err(); err != nil {
 		return pause{}, err
 	}
-	if paused != (pause{}) {
-		return paused, nil
+	if blockstore.IsFull(segmentErr) {
+		return pause{}, segmentErr
+	}
+	// Names and attributes get the new key even while some segments keep the old one.
+	if err := j.resealMetadata(ctx, r.generation); err != nil {
+		return pause{}, err
+	}
+	if segmentErr != nil || paused != (pause{}) {
+		return paused, explainDamage(segmentErr)
 	}
 	if err := j.checkNoBlockIsOlder(ctx, r); err != nil {
 		return pause{}, explainDamage(err)
@@ -194,7 +196,8 @@ func (j *Job) markOld(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("cannot wipe the spare files: %w", err)
 	}
-	if r.segment, err = j.txn.Blocks.EndSegments(ctx); err != nil {
+	r.segment, err = j.txn.Blocks.EndSegments(ctx)
+	if err != nil {
 		return err
 	}
 	if err := j.txn.Sync(ctx); err != nil {

@@ -78,8 +78,10 @@ func (j *Job) emptyEach(ctx context.Context, old []txn.SegmentInfo) (damage erro
 			err = j.cleaner.Empty(ctx, step)
 		}
 		switch {
-		case ctx.Err() != nil || j.txn.Failure() != nil:
-			return cmp.Or(ctx.Err(), j.txn.Failure())
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case j.txn.Failure() != nil:
+			return j.txn.Failure()
 		case blockstore.IsFull(err) || err != nil && !isDamage(err):
 			return err
 		}
