@@ -235,7 +235,8 @@ func (r *specReader) file(name string) (content []byte) {
 		writes, _ := r.openPart("intent", header, r.commit+1, 0, f.take(length-36))
 		for len(writes) > 0 {
 			written, offset, _, size, _ := writes.fixed(8), writes.fixed(8), writes.fixed(8), writes.fixed(4), writes.fixed(1)
-			if data := writes.take(size); written == ino {
+			data := writes.take(size)
+			if written == ino {
 				copy(content[offset:], data)
 			}
 		}
@@ -264,7 +265,8 @@ func (r *specReader) indexRecords(path string) map[string][]byte {
 			require.True(r.t, bytes.HasSuffix(envelope.Get([]byte(key)), reference.take(16)))
 			node := open(key)
 			for range node.uint() {
-				if key, value := node.text(), node.text(); levels > 0 {
+				key, value := node.text(), node.text()
+				if levels > 0 {
 					visit(value, levels-1)
 				} else {
 					records[string(key)] = value
