@@ -202,6 +202,19 @@ func TestAFollowerTakesNoCommitOfAnotherHistory(t *testing.T) {
 	follower.requireState(before)
 }
 
+// interruptedIndexFiles flushes the index and kills the volume. It returns the files that a crash during that flush could leave.
+func (r *rig) interruptedIndexFiles() (files [][]byte) {
+	// The index asks for room before each transaction.
+	r.txn.Index.LimitGrowth(func() (int64, bool) {
+		files = append(files, r.metadataFiles()[blockstore.Name{}])
+		return 0, false
+	})
+	require.NoError(r.t, r.txn.Index.Flush(2))
+	r.kill()
+	require.Greater(r.t, len(files), 3)
+	return files[1:]
+}
+
 // The file says that it has only the commit which both histories share, but it has some changes of a later one.
 func TestAnInterruptedIndexFileFitsOnlyItsOwnHistory(t *testing.T) {
 	r := openEncryptedRig(t, memdisk.New(64<<20))
@@ -217,16 +230,7 @@ func TestAnInterruptedIndexFileFitsOnlyItsOwnHistory(t *testing.T) {
 	wanted := map[*rig]string{r: r.state(), other: other.state()}
 	other.kill()
 
-	// The index asks for room before each transaction.
-	var interrupted [][]byte
-	r.txn.Index.LimitGrowth(func() (int64, bool) {
-		interrupted = append(interrupted, r.metadataFiles()[blockstore.Name{}])
-		return 0, false
-	})
-	require.NoError(t, r.txn.Index.Flush(2))
-	r.kill()
-	require.Greater(t, len(interrupted), 3)
-	for _, file := range interrupted[1:] {
+	for _, file := range r.interruptedIndexFiles() {
 		for opened, state := range wanted {
 			opened.plant(blockstore.Name{}, file)
 			opened.open()
@@ -234,6 +238,33 @@ func TestAnInterruptedIndexFileFitsOnlyItsOwnHistory(t *testing.T) {
 			opened.requireState(state)
 			opened.kill()
 		}
+	}
+}
+
+// The file is behind the checkpoint, and has some changes of the commits after it. So it vouches for those, but not for the checkpoint.
+func TestAnInterruptedIndexFileLeapsOnlyToItsOwnCheckpoint(t *testing.T) {
+	r := openEncryptedRig(t, memdisk.New(64<<20))
+	r.flushIndex()
+	r.kill()
+	other := r.fork()
+	for name, r := range map[string]*rig{"own": r, "other": other} {
+		r.open()
+		r.commitDirectory(name)
+		require.NoError(t, r.txn.Checkpoint(background))
+	}
+	checkpoint := blockstore.Name{Kind: blockstore.Checkpoint, Number: r.txn.LastCommit()}
+	r.commitDirectory("later")
+	wanted := r.state()
+	for _, file := range r.interruptedIndexFiles() {
+		r.plant(blockstore.Name{}, file)
+		mixed := r.fork()
+		mixed.plant(checkpoint, other.metadataFiles()[checkpoint])
+		require.ErrorContains(t, mixed.tryOpen(), "another history")
+
+		r.open()
+		require.True(t, r.txn.Recovery.UsedIndexFile)
+		r.requireState(wanted)
+		r.kill()
 	}
 }
 

@@ -48,7 +48,7 @@ const (
 	// formatClosed lasts until the first record, so a daemon that dies before it has changed anything can be followed by any other.
 	formatClosed = 0x676673_636c6f7365
 	// formatOpen must change with the layout of the header or of a record.
-	formatOpen = 0x676673_7265646f03
+	formatOpen = 0x676673_7265646f04
 )
 
 // position says which commit is the last durable one, and which regions have the changes since.

@@ -148,6 +148,10 @@ func (d *Metadata) replayFromCheckpoint(cause error) (journaled uint64, err erro
 	if err := d.replayCommit(link, parts...); err != nil {
 		return 0, err
 	}
+	// If the file's stamp is ahead of the checkpoint, nothing else compares that checkpoint with the commits after it.
+	if position, err := d.locateIndex(); err != nil || position != link.Position {
+		return 0, cmp.Or(err, errOtherHistory)
+	}
 	return d.replayJournal()
 }
 

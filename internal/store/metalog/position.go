@@ -26,7 +26,7 @@ func (k Link) At(commit uint64) (Position, bool) {
 	case commit:
 		return k.Position, true
 	case commit + 1:
-		return Position{commit, k.Previous}, true
+		return Position{commit, k.Previous}, k.Previous != Mark{}
 	}
 	return Position{Commit: commit}, false
 }
