@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpufs/gpufs/blockstore"
+	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/crypt"
 	"github.com/gpufs/gpufs/internal/store/intentlog"
 	"github.com/gpufs/gpufs/internal/testkit/memdisk"
@@ -54,6 +55,8 @@ func (r *rig) plant(name blockstore.Name, data []byte) {
 		file, err := r.disk.Create(name)
 		require.NoError(r.t, err)
 		require.NoError(r.t, file.WriteAt([][]byte{data}, 0))
+		// In a bucket, a checkpoint exists only from its flush on.
+		require.NoError(r.t, file.Sync())
 	}
 }
 
@@ -366,4 +369,35 @@ func TestAResealedLogNeedsNoOlderKeyEvenAfterAPowerCut(t *testing.T) {
 		after.requireEntry("db")
 		after.kill()
 	}
+}
+
+// After a rollback of the bucket, the writer gives out the same places again. The follower sees only a checkpoint that is ahead of it.
+func TestAFollowerTakesNoCachedBlockOfAnotherHistory(t *testing.T) {
+	r := openEncryptedRig(t, memdisk.NewWriteOnce(64<<20))
+	r.kill()
+	other := r.fork()
+	for name, r := range map[string]*rig{"own": r, "new": other} {
+		r.open()
+		r.put(name, []byte(name))
+	}
+	place := r.refsOf("own")[0]
+	require.Equal(t, blocks.PlaceOf(place.Block), blocks.PlaceOf(other.refsOf("new")[0].Block))
+	follower := readerOn(t, r)
+	follower.requireHas("own", []byte("own"))
+
+	other.commitDirectory("later")
+	require.NoError(t, other.checkpoint())
+	for name, data := range other.metadataFiles() {
+		if name.Kind != "" {
+			r.plant(name, data)
+		}
+	}
+	segment := blockstore.Name{Kind: blockstore.Segment, Number: place.Segment}
+	other.disk.Edit(segment, func(data []byte) []byte {
+		r.plant(segment, data)
+		return data
+	})
+	_, err := follower.follower.CatchUp(background)
+	require.NoError(t, err)
+	follower.requireHas("new", []byte("new"))
 }

@@ -12,7 +12,8 @@ import (
 )
 
 // cache holds decoded blocks, keyed by the place of their payload. The bytes at a place never change, so no entry ever
-// has to be invalidated.
+// has to be invalidated. Only someone who rolls a bucket back under a follower can change them. An encrypted store must withstand
+// that, so a lookup also compares the seal.
 //
 // An entry without users is in one of two states. Normally it is in the LRU list. If it was consumed, that is, read to
 // its end, it is unlikely to be wanted again: its buffer counts as free, and lookups find it only until that is reused.
@@ -31,6 +32,7 @@ type cache struct {
 // entry is a block that is decoded, or is being decoded.
 type entry struct {
 	place blockstore.Place
+	seal  index.Seal
 	slot  int // its buffer in the cache's pool, or noSlot
 	// overflow is its memory, if that came from overflowBuffers.
 	overflow *[codec.MaxBlockSize]byte
@@ -106,14 +108,14 @@ func (s *Store) CacheCounts() (hits, misses int64) {
 func (c *cache) acquireLocked(parts []Part) (missing []load) {
 	// Hits are taken first, so that their buffers are not reused for the misses.
 	for i := range parts {
-		parts[i].entry = c.use(PlaceOf(parts[i].Block))
+		parts[i].entry = c.use(&parts[i].Block)
 	}
 	previous := noSlot
 	for i := range parts {
 		p := &parts[i]
 		if p.entry == nil {
 			// An earlier part may have added the same block.
-			p.entry = c.use(PlaceOf(p.Block))
+			p.entry = c.use(&p.Block)
 		}
 		if p.entry != nil {
 			continue
@@ -130,10 +132,10 @@ func (c *cache) acquireLocked(parts []Part) (missing []load) {
 	return missing
 }
 
-func (c *cache) use(place blockstore.Place) *entry {
-	e := c.entries[place]
+func (c *cache) use(b *index.Block) *entry {
+	e := c.entries[PlaceOf(*b)]
 	switch {
-	case e == nil:
+	case e == nil || e.seal != b.Seal:
 		return nil
 	case e.element != nil:
 		c.lru.Remove(e.element)
@@ -159,7 +161,7 @@ func (c *cache) add(b index.Block, previous, left int) *entry {
 	slot := c.buffers.takeForBatch(previous, left)
 	c.unlist(c.owners[slot])
 	e := newEntry(c.buffers.buffer(slot)[:b.PlainSize])
-	e.place, e.slot, e.users = PlaceOf(b), slot, 1
+	e.place, e.seal, e.slot, e.users = PlaceOf(b), b.Seal, slot, 1
 	c.entries[e.place] = e
 	c.owners[slot] = e
 	return e
