@@ -394,7 +394,7 @@ func TestAFollowerTakesNoCachedBlockOfAnotherHistory(t *testing.T) {
 	}
 	segment := blockstore.Name{Kind: blockstore.Segment, Number: place.Segment}
 	other.disk.Edit(segment, func(data []byte) []byte {
-		r.plant(segment, data)
+		r.disk.Edit(segment, func([]byte) []byte { return slices.Clone(data) })
 		return data
 	})
 	_, err := follower.follower.CatchUp(background)
