@@ -190,6 +190,74 @@ func TestKeysChangeUnderAMountThatThenCrashes(t *testing.T) {
 	m.twice(func() { m.requireHas("file", keptSecret) })
 }
 
+func TestAKeyIsAddedAgainAfterAWriteThatOnlySeemedToFail(t *testing.T) {
+	needFolder(t)
+	first, second := keyFileNamed(t, "first"), keyFileNamed(t, "second")
+	m := mountedWithKey(t, "encrypt", "key_file="+first)
+	m.unmount()
+	path := filepath.Join(m.store, "keys")
+	swap := func(content []byte) []byte {
+		old, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(path, content, 0o600))
+		return old
+	}
+	withOne, err := os.ReadFile(path)
+	require.NoError(t, err)
+	m.run("key", "add", m.store, "--key-file", first, "--new-key-file", second).ok(t)
+	withTwo := swap(withOne)
+	m.mount()
+	swap(withTwo)
+
+	m.run("key", "add", m.point, "--new-key-file", second).ok(t)
+	m.unmount()
+	m.requireExports(m.store, "--key-file", second)
+}
+
+func TestAMountsKeyCommandDoesNotRunInTheCallersDirectory(t *testing.T) {
+	calls := filepath.Join(tempDir(t), "calls")
+	m := mountedWithKey(t, "encrypt", fmt.Sprintf("key_command=pwd > %s; cat %s", calls, keyFileNamed(t, "a")))
+	m.run("copy", m.point, filepath.Join(tempDir(t), "backup")).ok(t)
+	directory, err := os.ReadFile(calls)
+	require.NoError(t, err)
+	require.Equal(t, "/\n", string(directory))
+}
+
+func TestAContainerChangesNoKeyAndNamesNoBackup(t *testing.T) {
+	needFolder(t)
+	result := onMachine(t, withHelpers+`
+		echo insecure-test-key-a > a.key; echo insecure-test-key-b > b.key
+		gpufs mount store /mnt/x -o encrypt,key_file=a.key; gpufs copy /mnt/x backup
+		fails unshare --mount gpufs key add /mnt/x --new-key-file b.key
+		fails unshare --mount gpufs scrub /mnt/x --from backup
+		unshare --mount gpufs scrub /mnt/x; gpufs scrub /mnt/x --from backup
+		gpufs unmount /mnt/x
+	`)
+	result.ok(t)
+	require.Contains(t, result.stderr, "keys can be changed only from")
+	require.Contains(t, result.stderr, "a backup can be named only from")
+}
+
+func TestAKeyFileFromBeforeARotationDestroysNothing(t *testing.T) {
+	needFolder(t)
+	key := keyFileNamed(t, "a")
+	m := mountedWithKey(t, "encrypt", "key_file="+key)
+	path := filepath.Join(m.store, "keys")
+	old, err := os.ReadFile(path)
+	require.NoError(t, err)
+	m.run("key", "rotate", m.point).ok(t)
+	m.unmount()
+	current, err := os.ReadFile(path)
+	require.NoError(t, err)
+
+	require.NoError(t, os.WriteFile(path, old, 0o600))
+	m.tryMount().requireRefusal(t, 1, "key file")
+	require.Contains(t, m.run("fsck", m.store, "--repair", "--key-file", key).stderr, "key file")
+	m.run("key", "rotate", m.store, "--key-file", key).requireRefusal(t, 1, "key file")
+	require.NoError(t, os.WriteFile(path, current, 0o600))
+	m.requireExports(m.store, "--key-file", key)
+}
+
 func TestAMountWritesALostKeyFileAgain(t *testing.T) {
 	key := keyFileNamed(t, "a")
 	m := mountedWithKey(t, "encrypt", "key_file="+key)

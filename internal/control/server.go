@@ -29,6 +29,8 @@ const progressInterval = 50 * time.Millisecond
 type Server struct {
 	// Describe returns the status that is sent with the last reply of each command. It must not wait for the store.
 	Describe func() (api.Status, error)
+	// OutsideOptions, unless it is nil, returns the mount options that a client in another mount namespace may see.
+	OutsideOptions func() []string
 	// State returns the daemon's state, which is told even to a client that is refused.
 	State func() api.State
 	// AllowOther and SelfService are the mount options that admit users who are not administrators (users.go).
@@ -183,6 +185,9 @@ func (s *Server) serve(conn *net.UnixConn, socket string) error {
 	}
 	status, statusErr := s.Describe()
 	err = errors.Join(err, statusErr)
+	if !call.SharesView && s.OutsideOptions != nil {
+		status.Options = api.Texts(s.OutsideOptions())
+	}
 	if !call.Caller.Admin {
 		status = statusForUser(status)
 		if err != nil && ctx.Err() == nil {

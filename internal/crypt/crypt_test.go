@@ -260,6 +260,17 @@ func TestOneSoundCopyIsEnoughAndIsMended(t *testing.T) {
 	}
 }
 
+func TestAReaderNeverWritesTheKeyFile(t *testing.T) {
+	writer, file := newStore(t, "a")
+	reader := unlocked(t, file, "a")
+	g := rotate(t, writer)
+	file.content[100]++
+	mended, err := reader.Mend()
+	require.NoError(t, err)
+	require.False(t, mended)
+	require.Equal(t, keyOf(t, writer, g), keyOf(t, unlocked(t, file, "a"), g))
+}
+
 func TestAFailedWriteChangesNoKeyAndCanBeResumed(t *testing.T) {
 	for _, reachesDisk := range []bool{false, true} {
 		k, file := newStore(t, "a", "b")

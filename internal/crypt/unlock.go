@@ -215,6 +215,10 @@ func (k *Keyring) Mend() (mended bool, err error) {
 	}
 	k.changing.Lock()
 	defer k.changing.Unlock()
+	if !k.isWriter {
+		// What a reader knows may lack the writer's newest master key.
+		return false, nil
+	}
 	if whole, err := k.isWhole(); whole || err != nil {
 		return false, err
 	}

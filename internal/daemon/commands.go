@@ -19,6 +19,7 @@ import (
 // registerCommands lists the handler of each command. A new command that uses the volume needs one line here.
 func (d *daemon) registerCommands() {
 	d.control.Describe = d.status
+	d.control.OutsideOptions = d.config.publicOptions
 	d.control.State = func() api.State { return d.lifecycle.current().forClients() }
 	d.control.AllowOther, d.control.SelfService = d.config.Options.AllowOther, d.config.Options.SelfService
 	d.control.OnHiddenError = func(caller control.Caller, err error) {

@@ -62,12 +62,22 @@ func (f folderKeys) ReadKeyFile() ([]byte, error) {
 func (f folderKeys) WriteKeyFile(content []byte) error {
 	err := f.ReplaceFile(KeyFile, content)
 	if blockstore.IsFull(err) && f.overwrite(content) == nil {
-		return nil
+		// The replacement may have failed after its rename.
+		err = f.Lock().Sync()
 	}
 	if err != nil {
 		return fmt.Errorf("cannot write the key file: %w; check that the store can be written, and that its disk has room", err)
 	}
 	return nil
+}
+
+// flush makes the key file durable as it reads now.
+func (f folderKeys) flush() error {
+	file, err := f.OpenFile(KeyFile, os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close(), f.Lock().Sync())
 }
 
 // overwrite needs no free space. The copy that readers use is written last, so one copy is sound at every moment.

@@ -3,6 +3,7 @@ package store
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/crypt"
@@ -50,6 +51,14 @@ func (o *Opened) OwnKeys() error {
 		return o.explainLocked(err)
 	}
 	o.KeyFileMended, _ = o.Keys.Mend() // One copy is enough to go on, and fsck reports the other.
+	if o.folder == nil {
+		return nil
+	}
+	// The last writer may have died before it flushed a new master key. A power cut must not take that key from the data that
+	// this writer seals under it.
+	if err := (folderKeys{o.folder}).flush(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("cannot flush the key file of store %s: %w; check its disk, or mount it read-only", o.Location, err)
+	}
 	return nil
 }
 

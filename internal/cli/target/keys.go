@@ -32,6 +32,10 @@ func (t Target) StoreKey() keysource.Source {
 	// Another user's daemon, or one in a container, must not choose what this process reads or runs.
 	if options.Key.IsNamed() && t.Daemon.IsOwn() && (options.Key.File == "" || canBeReadAgain(options.Key.File)) {
 		key.File, key.Command = options.Key.File, options.Key.Command
+		if key.Command != "" {
+			// A relative path in it must not find a program or a key in this directory, which may be another user's.
+			key.Command = "cd / || exit; " + key.Command
+		}
 	}
 	return key
 }
@@ -87,7 +91,7 @@ func (t Target) AddKey(ctx context.Context, newKey keysource.Source, name string
 				return err
 			}
 		}
-		args.Slot, err = newSlot(o, newKey)
+		args.Slot, err = t.newSlot(ctx, o, newKey)
 		return err
 	})
 	if err != nil {
@@ -97,7 +101,7 @@ func (t Target) AddKey(ctx context.Context, newKey keysource.Source, name string
 }
 
 // newSlot refuses a key that the store has, since removing one of two equal slots would not lock that key out.
-func newSlot(o *store.Opened, newKey keysource.Source) ([]byte, error) {
+func (t Target) newSlot(ctx context.Context, o *store.Opened, newKey keysource.Source) ([]byte, error) {
 	secret, err := newKey.ReadAdded(string(o.Location))
 	if err != nil {
 		return nil, fmt.Errorf("cannot get the new key: %w", err)
@@ -105,7 +109,9 @@ func newSlot(o *store.Opened, newKey keysource.Source) ([]byte, error) {
 	defer clear(secret)
 	switch err := o.Unlock(secret); {
 	case err == nil:
-		return nil, fmt.Errorf("the store has that key already, in slot %d", o.Keys.UnlockedBy())
+		if err := t.refuseSecondSlot(ctx, o.Keys.UnlockedBy()); err != nil {
+			return nil, err
+		}
 	case errors.Is(err, crypt.ErrWrongKey), errors.Is(err, crypt.ErrMissing), errors.Is(err, crypt.ErrDamaged):
 		// A daemon can write a lost key file again.
 	default:
@@ -113,6 +119,18 @@ func newSlot(o *store.Opened, newKey keysource.Source) ([]byte, error) {
 	}
 	candidate, err := crypt.NewCandidate(secret)
 	return candidate.Encode(), err
+}
+
+// refuseSecondSlot returns nil only if the mount does not know a slot of the key file. A write that seemed to fail has then left it
+// there, and the daemon's next write will drop it.
+func (t Target) refuseSecondSlot(ctx context.Context, number uint32) error {
+	if t.Daemon != nil {
+		list, _, err := Do(ctx, t.Daemon, api.ListKeys, api.None{}, nil)
+		if err != nil || !slices.ContainsFunc(list.Slots, func(s api.KeySlot) bool { return s.Number == number }) {
+			return err
+		}
+	}
+	return fmt.Errorf("the store has that key already, in slot %d", number)
 }
 
 // RemoveKey removes the slot with a number or a name. If that is empty, it removes the slot of the key that the user gives.
