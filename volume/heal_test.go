@@ -47,7 +47,8 @@ func withAndWithoutWriters(t *testing.T, test func(t *testing.T, own, backup *ri
 }
 
 func (r *rig) asBackup() *private.Backup {
-	return &private.Backup{Name: "the backup", Open: func() (*store.Store, func() error, error) {
+	identify := func() ([16]byte, error) { return r.store.Superblock.ID, nil }
+	return &private.Backup{Name: "the backup", Identify: identify, Open: func() (*store.Store, func() error, error) {
 		described := Store{Disk: r.disk, Superblock: r.store.Superblock, keys: r.store.keys}
 		return described.internal(), func() error { return nil }, nil
 	}}
@@ -165,6 +166,21 @@ func TestAReadOnlyVolumeGetsTheRightBytesAndStoresNothing(t *testing.T) {
 	require.Len(t, own.check().Damaged, 1)
 }
 
+func TestAReadOnAMountThatWasMadeReadOnlyStoresNothing(t *testing.T) {
+	own, backup := healingPair(t, features.All())
+	data := halfRandom(1, 3*testBlock)
+	own.put("f", data)
+	own.copyTo(backup)
+	own.damageFile("f")
+	isFrozen := true
+	own.private().StartScrubs(0, func() bool { return isFrozen })
+	own.requireHas("f", data)
+	own.healer.HealPending(background)
+	require.Zero(t, own.healer.Status().HealedBlocks)
+	isFrozen = false
+	require.Empty(t, own.healEverything())
+}
+
 func TestAPartialWriteAndItsReplayUseTheBackup(t *testing.T) {
 	own, backup := healingPair(t, features.All())
 	data := halfRandom(1, 2*testBlock)
@@ -261,6 +277,55 @@ func TestACopyRefusesABackupWhoseWriterTheSourceLacks(t *testing.T) {
 	}
 	_, err := backup.copyFrom(twin, false)
 	require.ErrorContains(t, err, "it has changes that the source has lost")
+}
+
+func TestACopyAdoptsNoBlockThatAnotherHistoryHasStaged(t *testing.T) {
+	own, backup := healingPair(t, features.All())
+	own.put("shared", selfChecked(1))
+	own.copyTo(backup)
+	twin := newRig(t, own.disk.Image().AfterKill())
+	twin.open()
+	twin.put("db", selfChecked(2))
+	require.NoError(t, twin.Sync())
+	interrupt := func(source *rig) {
+		_, err := Copy(readerOn(t, source).Volume, backup.store, backup.options, func(int64, int64) error { return errKilled })
+		require.ErrorIs(t, err, errKilled)
+	}
+	interrupt(twin)
+	own.put("db", selfChecked(3))
+	own.copyTo(backup)
+	own.damageFile("db")
+	own.requireHas("db", selfChecked(3))
+
+	// The blocks of the same history are kept, also after the source has had another writer.
+	own.put("more", selfChecked(4))
+	require.NoError(t, own.Sync())
+	interrupt(own)
+	own.remount()
+	own.put("last", selfChecked(5))
+	require.NoError(t, own.Sync())
+	require.EqualValues(t, 1, backup.mustCopy(own, false).Blocks)
+}
+
+// The new store has other blocks in a segment of the same name.
+func TestABackupThatIsMadeAnewIsNotReadByItsOldRecords(t *testing.T) {
+	own, backup := healingPair(t, features.All())
+	own.put("a", selfChecked(1))
+	own.put("b", selfChecked(2))
+	own.copyTo(backup)
+	own.damageFile("a")
+	own.damageFile("b")
+	own.requireHas("b", selfChecked(2))
+	segment := blockstore.Name{Kind: blockstore.Segment, Number: backup.numbers(blockstore.Segment)[0]}
+	backup.disk.Edit(segment, func(data []byte) []byte {
+		copy(data, selfChecked(3))
+		return data
+	})
+	stranger := anotherTarget(t, 9)
+	stranger.open()
+	stranger.close()
+	backup.disk, backup.store = stranger.disk, stranger.store
+	own.requireUnreadable("a", "it was not healed")
 }
 
 func TestAnUnrelatedOrDamagedBackupHealsNothing(t *testing.T) {

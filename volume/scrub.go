@@ -23,7 +23,8 @@ func (v privateVolume) ScrubFrom(from *heal.Backup, progress jobs.Progress) (scr
 }
 
 func (v privateVolume) StartScrubs(interval time.Duration, isFrozen func() bool) {
-	v.scrubber.Start(v.scheduler, interval, isFrozen)
+	v.healer.PauseWhile(isFrozen)
+	v.scrubber.Start(v.scheduler, interval)
 }
 
 func (v privateVolume) ScrubStatus() scrub.Status { return v.scrubber.Status() }

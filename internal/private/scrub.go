@@ -21,7 +21,7 @@ type Scrubs interface {
 	// ScrubFrom is like Scrub, but heals from the given backup and not from the volume's own, unless it is nil.
 	ScrubFrom(from *Backup, progress jobs.Progress) (ScrubReport, error)
 	// StartScrubs makes a scrub run in the background after each interval, unless that is zero. While isFrozen returns true, no
-	// scrub writes to the store. That is for a volume that is open for writing, but is mounted read-only. Call it at most once.
+	// scrub or healing writes to the store. That is for a writable volume that is mounted read-only. Call it at most once.
 	StartScrubs(interval time.Duration, isFrozen func() bool)
 	// ScrubStatus never waits for a commit or for the store.
 	ScrubStatus() ScrubStatus

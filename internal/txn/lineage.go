@@ -99,10 +99,8 @@ func LastSharedBlock(a, b index.Reader) (index.BlockID, error) {
 		if err != nil {
 			return 0, err
 		}
-		tokenA, lastA := parseWriter(textA)
-		tokenB, lastB := parseWriter(textB)
-		if tokenA != "" && tokenA == tokenB {
-			return min(lastA, lastB), nil
+		if last := lastOfBoth(textA, textB); last != 0 {
+			return last, nil
 		}
 	}
 	return 0, nil
@@ -126,4 +124,33 @@ func HasParted(source, copied index.Reader) (bool, error) {
 	_, last := parseWriter(text)
 	shared, err := LastSharedBlock(source, copied)
 	return shared < last, err
+}
+
+// LastWriter describes the newest writer of a store as its number, a space and its record. It is empty if there is none.
+func LastWriter(r index.Reader) (string, error) {
+	count, err := readWriterCount(r)
+	if err != nil || count == 0 {
+		return "", err
+	}
+	record, err := r.Setting(writerSetting(count - 1))
+	return fmt.Sprintf("%d %s", count-1, record), err
+}
+
+// LastBlockSharedWith is like LastSharedBlock, for a store of which only the result of LastWriter has been kept.
+func LastBlockSharedWith(lastWriter string, r index.Reader) (index.BlockID, error) {
+	digits, record, _ := strings.Cut(lastWriter, " ")
+	// A malformed number only selects a record with another token.
+	number, _ := strconv.ParseUint(digits, 10, 64)
+	own, err := r.Setting(writerSetting(number))
+	return lastOfBoth(record, own), err
+}
+
+// lastOfBoth returns the last id that two records share, which is zero unless they are of the same writer.
+func lastOfBoth(a, b string) index.BlockID {
+	tokenA, lastA := parseWriter(a)
+	tokenB, lastB := parseWriter(b)
+	if tokenA != tokenB {
+		return 0
+	}
+	return min(lastA, lastB)
 }

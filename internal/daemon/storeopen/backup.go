@@ -27,7 +27,7 @@ type BackupConfig struct {
 
 // Backup describes a backup to a volume. It opens nothing yet.
 func (c BackupConfig) Backup() *private.Backup {
-	return &private.Backup{Name: c.Name, Open: func() (*store.Store, func() error, error) {
+	return &private.Backup{Name: c.Name, Identify: c.identify, Open: func() (*store.Store, func() error, error) {
 		opened, err := c.open()
 		if err != nil {
 			return nil, nil, err
@@ -35,6 +35,18 @@ func (c BackupConfig) Backup() *private.Backup {
 		described := ForVolume(opened)
 		return private.StoreOf(&described), opened.Close, nil
 	}}
+}
+
+func (c BackupConfig) identify() (id [16]byte, err error) {
+	location, err := store.Resolve(c.Name)
+	if err != nil {
+		return id, err
+	}
+	err = store.Glimpse(location, c.bucketOptions(), func(opened *store.Opened) error {
+		id = opened.Superblock.ID
+		return nil
+	})
+	return id, err
 }
 
 // open takes no lock, so that gpufs copy can update the backup meanwhile.

@@ -15,6 +15,7 @@ import (
 // A source that has gone back to an older state gives out the ids of the target's blocks again. checkAncestry notices that by the
 // checksums, but those can be equal for different data: all records that end in their own CRC have the same one. A new payload for such
 // an id would then change the files of the kept copies. So this file compares the bytes before a payload is replaced.
+// It also keeps a copy from adopting the blocks that an unfinished copy of another history has staged.
 
 // blocksPerComparison is how many blocks a worker compares at a time.
 const blocksPerComparison = 32
@@ -80,4 +81,34 @@ func decodeAll(m *txn.Manager, refs []blocks.Ref) []blocks.Decoded {
 		room += m.Blocks.DecodeRoom(ref.Block)
 	}
 	return m.Blocks.Decode(refs, make([]byte, room))
+}
+
+// stagedBySetting has the source's last writer as of the last commit that has staged blocks. The target's own records of writers say
+// nothing about those blocks, since they come only with the commit that ends a copy.
+var stagedBySetting = index.LocalSetting("staged-by")
+
+// noteStagedBy is for a commit that stages blocks.
+func (c *copier) noteStagedBy(e *txn.Edit) error {
+	if !c.target.Features().Has(features.Retention) {
+		return nil
+	}
+	writer, err := txn.LastWriter(c.source.Index.Reader)
+	if err == nil {
+		e.SetSetting(stagedBySetting, writer)
+	}
+	return err
+}
+
+// lastTrustedStaged returns the id up to which the staged blocks come from the history of this source. Without any record of a
+// writer, there are only their checksums to go by.
+func (c *copier) lastTrustedStaged() (index.BlockID, error) {
+	stagedBy, err := c.target.Index.Setting(stagedBySetting)
+	if err != nil {
+		return 0, err
+	}
+	writer, err := txn.LastWriter(c.source.Index.Reader)
+	if err != nil || writer == "" && stagedBy == "" {
+		return index.LastPossibleBlock, err
+	}
+	return txn.LastBlockSharedWith(stagedBy, c.source.Index.Reader)
 }

@@ -172,7 +172,15 @@ func (c *copier) commitStaged(ctx context.Context, staged []blocks.Ref) error {
 	if len(staged) == 0 {
 		return nil
 	}
-	err := c.target.Commit(ctx, func(e *txn.Edit) error { return e.Stage(staged) })
+	err := c.target.Commit(ctx, func(e *txn.Edit) error {
+		// A commit that only drops blocks may leave some that are still to be dropped.
+		if staged[0].References > 0 {
+			if err := c.noteStagedBy(e); err != nil {
+				return err
+			}
+		}
+		return e.Stage(staged)
+	})
 	c.target.Claims.UpdateReserve()
 	c.target.WaitForIndexFile(ctx)
 	return err

@@ -151,10 +151,14 @@ func (c *copier) tidyStaged(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	lastTrusted, err := c.lastTrustedStaged()
+	if err != nil {
+		return err
+	}
 	sourceBlocks, sizes := c.source.Index.BlockTable(), c.target.Blocks.SegmentSizes()
 	isWanted := func(id index.BlockID, staged index.Block) (bool, error) {
 		b, err := sourceBlocks.Find(id)
-		return txn.SamePayload(b, staged) && isPresent(staged, sizes), err
+		return id <= lastTrusted && txn.SamePayload(b, staged) && isPresent(staged, sizes), err
 	}
 	wantedBytes := map[uint64]int64{}
 	err = c.target.Index.Staged(func(id index.BlockID, staged index.Block) error {

@@ -159,6 +159,9 @@ func (s *Source) read(ctx context.Context, v *view, requests []request) ([]fetch
 	s.retain(v)
 	go func() {
 		results, err = v.read(requests)
+		if err == nil {
+			s.confirmStore(v, results)
+		}
 		s.release(v)
 		<-s.reads
 		close(done)
@@ -222,4 +225,22 @@ func (v *view) confirmSegments(table *index.BlockTable, b index.Block) error {
 		return true
 	})
 	return errors.Join(confirmErr, err)
+}
+
+// confirmStore fails all results unless the backup is still the store that the view has opened. One that was emptied and made anew
+// has other blocks in segments of the same names. In an encrypted store, those fail their tags.
+func (s *Source) confirmStore(v *view, results []fetched) {
+	if v.Store.Keys != nil {
+		return
+	}
+	now, err := s.backup.Identify()
+	if err == nil && now != v.Store.Superblock.ID {
+		err = errors.New("it was made anew during the read")
+	}
+	if err == nil {
+		return
+	}
+	for i := range results {
+		results[i] = fetched{err: fmt.Errorf("%w: %s", ErrNotInBackup, err.Error())}
+	}
 }

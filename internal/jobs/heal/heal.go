@@ -49,6 +49,8 @@ type Job struct {
 	recompressor *recompress.Job
 	task         atomic.Pointer[jobs.Task]
 
+	isFrozen atomic.Pointer[func() bool] // may be nil
+
 	recent    recentBlocks
 	repairing wait.Mutex // lets one goroutine store blocks at a time
 
@@ -78,6 +80,20 @@ func (j *Job) Start(recompressor *recompress.Job, scheduler *jobs.Scheduler) {
 	j.task.Store(task)
 	// Recovery may have met damage already.
 	task.Wake(pendingDelay)
+}
+
+// PauseWhile keeps the job from storing blocks while a function, which may be nil, returns true. That is for a volume that is open
+// for writing, but is mounted read-only.
+func (j *Job) PauseWhile(isFrozen func() bool) {
+	if isFrozen != nil {
+		j.isFrozen.Store(&isFrozen)
+	}
+}
+
+// MayWrite reports whether mended blocks may be stored now.
+func (j *Job) MayWrite() bool {
+	isFrozen := j.isFrozen.Load()
+	return j.txn.CheckWritable() == nil && (isFrozen == nil || !(*isFrozen)())
 }
 
 // Close ends the use of the volume's own backup. No other call may be running.

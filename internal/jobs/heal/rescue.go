@@ -91,7 +91,7 @@ func (j *Job) HealPending(ctx context.Context) {
 	ids := j.takePending()
 	r := j.newRepair(j.source)
 	err := r.healAll(ctx, ids)
-	if err == nil && len(r.lostSegments) > 0 {
+	if err == nil && len(r.lostSegments) > 0 && !r.couldNotStore() {
 		err = j.healSegments(ctx, r.lostSegments)
 	}
 	if ctx.Err() == nil {
@@ -102,6 +102,11 @@ func (j *Job) HealPending(ctx context.Context) {
 	for _, id := range ids {
 		j.NoteDamage(id)
 	}
+}
+
+// couldNotStore keeps each read in a full or read-only store from fetching a whole lost segment in vain.
+func (r *repair) couldNotStore() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(r.failures)), func(err error) bool { return errors.Is(err, ErrReadOnly) })
 }
 
 func (j *Job) healSegments(ctx context.Context, lost map[uint64]bool) error {

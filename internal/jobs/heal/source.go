@@ -39,6 +39,8 @@ type Backup struct {
 	// Open opens the store for reading, without any lock. A bucket must have a private index, and a folder is given one. Open is called
 	// again for each fresh look.
 	Open func() (opened *store.Store, closeStore func() error, err error)
+	// Identify returns the id of the store that is at the backup's place now, past all caches.
+	Identify func() ([16]byte, error)
 }
 
 // Source is a backup that is opened when it is needed. It serves one volume, and is safe for concurrent use.

@@ -93,11 +93,13 @@ func (r *repair) healStep(ctx context.Context, ids []index.BlockID) error {
 	}
 	var refs []blocks.Ref
 	var copies []goodCopy
-	for i, f := range r.fetchOrRecall(ctx, damaged) {
+	results := r.fetchOrRecall(ctx, damaged)
+	mayWrite := len(results) > 0 && r.MayWrite()
+	for i, f := range results {
 		switch id := damaged[i].ID; {
 		case f.err != nil:
 			r.failures[id] = f.err
-		case r.txn.CheckWritable() != nil:
+		case !mayWrite:
 			r.failures[id] = ErrReadOnly
 		default:
 			refs, copies = append(refs, damaged[i]), append(copies, f.goodCopy)

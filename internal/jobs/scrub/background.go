@@ -17,8 +17,6 @@ const (
 type background struct {
 	interval time.Duration
 	task     *jobs.Task // nil unless there is an interval
-	// isFrozen may be nil.
-	isFrozen func() bool
 	// commands counts the calls of Run. While there are any, nothing runs in the background.
 	commands int
 	// cancel ends the scrub in the background. It is nil unless one is running.
@@ -26,22 +24,15 @@ type background struct {
 }
 
 // Start makes a scrub begin in the background whenever an interval has passed since the last has ended, unless the interval
-// is zero. While isFrozen returns true, no scrub writes to the store. Call Start at most once.
-func (j *Job) Start(scheduler *jobs.Scheduler, interval time.Duration, isFrozen func() bool) {
+// is zero. Call Start at most once.
+func (j *Job) Start(scheduler *jobs.Scheduler, interval time.Duration) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.interval, j.isFrozen = interval, isFrozen
+	j.interval = interval
 	if interval > 0 {
 		j.task = scheduler.NewTask(jobs.Scrub, j.runInBackground)
 		j.task.Wake(0)
 	}
-}
-
-func (j *Job) mayWrite() bool {
-	j.mu.Lock()
-	isFrozen := j.isFrozen
-	j.mu.Unlock()
-	return j.txn.CheckWritable() == nil && (isFrozen == nil || !isFrozen())
 }
 
 // suspendBackground ends the scrub in the background, and starts no other until resume is called.

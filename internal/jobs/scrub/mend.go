@@ -78,7 +78,7 @@ func (s *scrub) verify(ctx context.Context, refs []blocks.Ref) (damaged []damage
 // rescue stores the blocks again that an ordinary read still finds intact: in the page cache, in a bucket's local cache, or in
 // a deleted file that is still open. That needs no backup.
 func (s *scrub) rescue(ctx context.Context, damaged []blocks.Ref) error {
-	if !s.mayWrite() {
+	if !s.healer.MayWrite() {
 		return nil
 	}
 	if err := s.endAppendsTo(ctx, damaged); err != nil {
@@ -133,7 +133,7 @@ func (s *scrub) heal(ctx context.Context, damaged []blocks.Ref) error {
 	if s.backupIsUnavailable {
 		return nil
 	}
-	if !s.mayWrite() && s.txn.CheckWritable() == nil {
+	if !s.healer.MayWrite() && s.txn.CheckWritable() == nil {
 		s.noteNotHealed(errFrozen)
 		return nil
 	}
@@ -155,7 +155,7 @@ func (s *scrub) noteNotHealed(reason error) {
 
 // mendKeyFile writes an encrypted store's key file again if it is damaged, since no block can be read without it.
 func (s *scrub) mendKeyFile() {
-	if s.txn.Store.Keys == nil || !s.mayWrite() {
+	if s.txn.Store.Keys == nil || !s.healer.MayWrite() {
 		return
 	}
 	mended, err := s.txn.Store.Keys.Mend()

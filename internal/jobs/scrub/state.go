@@ -140,7 +140,7 @@ func shorten(text string) string {
 func (s *scrub) save(ctx context.Context) error {
 	s.savedAt = time.Now()
 	// On a full disk, the reserve is for deletions.
-	if !s.mayWrite() || !s.txn.Features().Has(features.Retention) || s.txn.Claims.IsFull() {
+	if !s.healer.MayWrite() || !s.txn.Features().Has(features.Retention) || s.txn.Claims.IsFull() {
 		return nil
 	}
 	s.mu.Lock()
