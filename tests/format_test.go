@@ -10,7 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Each fixture holds a folder store, the objects of a bucket store, and the output that this script prints in both.
+// Each fixture holds a folder store, the objects of a bucket store, and the output that this script prints in both. If the
+// stores are encrypted, it also has their key.
 const listFixture = `export LC_ALL=C; for top in . .snapshots/*; do (cd "$top"
 	find . -printf '%p %y %m %U:%G %n %s %T@ %l\n' | sort
 	find . -type f -print0 | sort -z | xargs -0 sha256sum
@@ -36,8 +37,12 @@ func TestStoresOfEachFormatVersionOpenWhole(t *testing.T) {
 				}
 				want, err := os.ReadFile(dir + "/listing")
 				require.NoError(t, err)
+				var keyOptions, keyFlags []string
+				if _, err := os.Stat(dir + "/key"); err == nil {
+					keyOptions, keyFlags = []string{"key_file=" + dir + "/key"}, []string{"--key-file", dir + "/key"}
+				}
 				for _, mode := range []string{"ro", "rw"} {
-					m.options = []string{mode}
+					m.options = append([]string{mode}, keyOptions...)
 					require.Equal(t, string(want), m.start().shell(listFixture))
 					if mode == "rw" {
 						m.run("snapshot", "create", m.point).ok(t)
@@ -45,7 +50,7 @@ func TestStoresOfEachFormatVersionOpenWhole(t *testing.T) {
 					}
 					m.unmount()
 				}
-				m.run("fsck", m.store).ok(t)
+				m.run(append([]string{"fsck", m.store}, keyFlags...)...).ok(t)
 			})
 		}
 	}
