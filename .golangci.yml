@@ -6,6 +6,10 @@ linters:
   settings:
     misspell:
       ignore-rules: [mont]
+  exclusions:
+    rules:
+      # A test's function literal often has a type that its user dictates.
+      - {path: _test\.go, linters: [unparam], text: '\$[0-9]+ - result'}
 formatters:
   enable: [gofmt]
 issues:

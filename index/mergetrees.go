@@ -150,13 +150,14 @@ func (s *mergeSide) read(c *Versions, k key, ino Ino) error {
 		v := c.next
 		s.versions = append(s.versions, v)
 
-		if v.Death == Alive && s.orphans[ino] {
+		switch {
+		case v.Death == Alive && s.orphans[ino]:
 			// An orphan stays out of a new snapshot, but a snapshot that has it already goes on having it.
 			s.addRun(v.value, s.firstFrom(v.Birth), s.firstFrom(lastSnapshot))
 			s.addRun(v.value, s.firstFrom(Alive), len(s.shows))
-		} else if v.Death == Alive {
+		case v.Death == Alive:
 			s.addRun(v.value, s.firstFrom(v.Birth), len(s.shows))
-		} else {
+		default:
 			s.addRun(v.value, s.firstFrom(v.Birth), s.firstFrom(v.Death))
 		}
 	}

@@ -79,7 +79,7 @@ func (n needles) findIn(t *testing.T, data []byte) []string {
 	require.NoError(t, err)
 	defer decoder.Close()
 	for magic := []byte{0x28, 0xB5, 0x2F, 0xFD}; bytes.Contains(data, magic); data = data[len(magic):] {
-		data = data[bytes.Index(data, magic):]
+		data = data[max(bytes.Index(data, magic), 0):]
 		require.NoError(t, decoder.Reset(bytes.NewReader(data)))
 		decoded, _ := io.ReadAll(decoder) // It ends with an error at the first bytes that are no frame.
 		search(decoded)
@@ -135,7 +135,7 @@ func leaveTraces(t *testing.T, encrypt bool) map[string][]byte {
 	}
 	if encrypt {
 		key = []string{"--key-file", testKeyFile}
-		keys = append(key, "--to-key-file", testKeyFile)
+		keys = slices.Concat(key, []string{"--to-key-file", testKeyFile})
 		fromKey = []string{"--from-key-file", testKeyFile}
 	}
 	require.NoError(t, os.Mkdir(disk.path+"/tmp", 0o700))
@@ -255,7 +255,10 @@ func TestEncryptedMountInTheForegroundPrintsNoNames(t *testing.T) {
 	service := m.command("mount", "--foreground", m.store, m.point, "-o", encryptedOptions())
 	service.Stdout, service.Stderr = output, output
 	require.NoError(t, service.Start())
-	eventually(t, func() bool { _, err := os.Lstat(m.path("link")); return err == nil && m.run("stats", m.point).status == 0 })
+	eventually(t, func() bool {
+		_, err := os.Lstat(m.path("link"))
+		return err == nil && m.run("stats", m.point).status == 0
+	})
 
 	m.restart()
 	m.crash(syscall.SIGABRT)

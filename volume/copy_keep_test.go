@@ -202,7 +202,7 @@ func TestKeptCopiesAgreeWithTheModel(t *testing.T) {
 				w.snapshot()
 			}
 			if round > 0 && r.IntN(2) == 0 {
-				want = first.failToCopy(w, want, r)
+				first.failToCopy(w, want, r)
 			}
 			want = first.copyAndCheck(w.rig, w.trees(), newLimit(first), r.IntN(4) == 0)
 			again := first.backUp(w.rig)
@@ -262,7 +262,7 @@ func (p *plainFile) joinLinks(seen map[Ino]*plainFile) *plainFile {
 }
 
 // failToCopy stops a copy at a random point, or lets it run out of room. It returns the trees that the target has then.
-func (k *keeper) failToCopy(w *workload, before map[string]string, r *rand.Rand) map[string]string {
+func (k *keeper) failToCopy(w *workload, before map[string]string, r *rand.Rand) {
 	left, crowded := r.IntN(8), r.IntN(3) == 0 && !k.disk.WriteOnce()
 	k.disk.Before(func(memdisk.Op, blockstore.Name, func() memdisk.Image) error {
 		left--
@@ -277,7 +277,6 @@ func (k *keeper) failToCopy(w *workload, before map[string]string, r *rand.Rand)
 	if err == nil || !maps.Equal(got, before) {
 		require.Equal(k.t, k.expect(w.trees(), nil, report), got)
 	}
-	return got
 }
 
 // A power cut at any moment leaves all the old copies or all the new ones, and the next run does not push out one more.

@@ -565,7 +565,8 @@ func TestAFullStoreStillGivesTheRightBytes(t *testing.T) {
 	own.put("f", data)
 	own.copyTo(backup)
 	own.damageFile("f")
-	for i := 0; own.write("filler", int64(i)*testBlock, selfChecked(byte(i))) == nil; i++ {
+	for i := 0; own.write("filler", int64(i)*testBlock, selfChecked(byte(i))) == nil; {
+		i++
 	}
 	own.requireHas("f", data)
 	for _, failure := range own.healEverything() {

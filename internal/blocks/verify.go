@@ -79,7 +79,8 @@ func (s *Store) verifyPayloads(payloads []Payload, buffer *[]byte) []error {
 	const maxGap = 1 << 20
 	errs := make([]error, len(payloads))
 	var outage error
-	for first, end := 0, 0; first < len(payloads); first = end {
+	var end int
+	for first := 0; first < len(payloads); first = end {
 		for end = first + 1; end < len(payloads); end++ {
 			after, p := placeAfter(payloads[end-1].Block), &payloads[end]
 			isNear := p.Segment == after.Segment && p.Offset >= after.Offset && p.Offset-after.Offset <= maxGap

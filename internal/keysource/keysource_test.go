@@ -24,7 +24,7 @@ func read(t *testing.T, s Source) string {
 
 func TestLineEndsDoNotChangeAKey(t *testing.T) {
 	for key, spellings := range map[string][]string{
-		" pass word ": {" pass word ", " pass word \n", " pass word \r\n", " pass word \n\n", "\ufeff pass word \r\n"},
+		" pass word ": {" pass word ", " pass word \n", " pass word \r\n", " pass word \n\n", "\ufeff pass word \r\n"}, //nolint:gocritic // Spaces count.
 		"two\nlines":  {"two\nlines", "two\r\nlines\r\n"},
 		"\x00\xff":    {"\x00\xff", "\x00\xff\n"},
 	} {

@@ -7,10 +7,12 @@ import (
 	"github.com/gpufs/gpufs/internal/jobs/scrub"
 )
 
-// These are the types of package scrub.
 type (
-	ScrubReport  = scrub.Report
-	ScrubStatus  = scrub.Status
+	// ScrubReport is the result of a scrub.
+	ScrubReport = scrub.Report
+	// ScrubStatus says how a volume's scrubs stand.
+	ScrubStatus = scrub.Status
+	// ScrubSummary has the counts of one scrub.
 	ScrubSummary = scrub.Summary
 )
 

@@ -139,12 +139,15 @@ def self_service(mount):
     assert refusal(mount, "recompress", {"inodes": [own]}).code == "bad-request"
     for other in int(os.environ["HIDDEN"]), 123456:
         assert refusal(mount, "dedup", {"inodes": [other], "proofs": [proof]}).code == "wrong-user"
-        assert refusal(mount, "delta", {"inodes": [own], "proofs": [proof], "base": other, "base_proof": proof}).code == "wrong-user"
+        args = {"inodes": [own], "proofs": [proof], "base": other, "base_proof": proof}
+        assert refusal(mount, "delta", args).code == "wrong-user"
     assert refusal(mount, "name-snapshots", {"proof": proof}).code == "wrong-user"
 
     # The base is a directory. That error is not written for users, so they get a general one.
     base_proof = os.getxattr(mount, "user.gpufs.proof." + name).decode()
-    error = refusal(mount, "delta", {"inodes": [own], "proofs": [proof], "base": os.stat(mount).st_ino, "base_proof": base_proof})
+    error = refusal(
+        mount, "delta", {"inodes": [own], "proofs": [proof], "base": os.stat(mount).st_ino, "base_proof": base_proof}
+    )
     assert error.code == "failed" and "daemon log" in str(error), error
 
     # Only eight of these are admitted, so the daemon answers one of them unasked.

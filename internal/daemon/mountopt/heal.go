@@ -24,7 +24,7 @@ func parseHealFrom(o *Options, value string) error {
 	return err
 }
 
-func parseHealKeyFile(o *Options, value string) error {
+func parseHealKeyFile(o *Options, value string) error { //nolint:unparam // All options' parsers have this type.
 	o.Heal.KeyFile = value
 	return nil
 }

@@ -47,26 +47,26 @@ func readRetention(r index.Reader) (retention, error) {
 }
 
 func parseRetention(texts map[index.Setting]string) (retention, error) {
-	malformed := func(name, text string) (retention, error) {
-		return retention{}, fmt.Errorf("%w: the setting %s has the text %q", index.ErrDamaged, name, text)
+	malformed := func(name, text string) error {
+		return fmt.Errorf("%w: the setting %s has the text %q", index.ErrDamaged, name, text)
 	}
 	r := retention{keep: keepUnset, source: texts[sourceSetting]}
 	if text := texts[keepSetting]; text != "" {
 		keep, err := strconv.Atoi(text)
 		if err != nil || keep < 0 || keep > MaxKeep {
-			return malformed("keep", text)
+			return retention{}, malformed("keep", text)
 		}
 		r.keep = keep
 	}
 	for word := range strings.FieldsSeq(texts[keptSetting]) {
 		time, err := strconv.ParseInt(word, 10, 64)
 		if err != nil || slices.Contains(r.kept, time) {
-			return malformed("kept-copies", word)
+			return retention{}, malformed("kept-copies", word)
 		}
 		r.kept = append(r.kept, time)
 	}
 	if _, err := hex.DecodeString(r.source); err != nil {
-		return malformed("copied-from", r.source)
+		return retention{}, malformed("copied-from", r.source)
 	}
 	return r, nil
 }

@@ -54,7 +54,7 @@ func (j *Job) suspendBackground() (resume func()) {
 func (j *Job) runInBackground(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	task, earlierProblem, isDue := j.beginIfDue(cancel)
+	task, hadProblem, isDue := j.beginIfDue(cancel)
 	if !isDue {
 		return
 	}
@@ -71,14 +71,14 @@ func (j *Job) runInBackground(ctx context.Context) {
 		return
 	}
 	// A failure that lasts is logged only once.
-	if earlierProblem == nil && ctx.Err() == nil {
+	if !hadProblem && ctx.Err() == nil {
 		j.txn.Report("the scrub", err)
 	}
 	task.Wake(retryDelay)
 }
 
 // beginIfDue registers the function that ends a scrub which is due. If none is due, it sets the task's timer.
-func (j *Job) beginIfDue(cancel context.CancelFunc) (task *jobs.Task, problem error, isDue bool) {
+func (j *Job) beginIfDue(cancel context.CancelFunc) (task *jobs.Task, hadProblem, isDue bool) {
 	var writers *Summary
 	if j.txn.Follows() {
 		// The writer's scrubs read the same objects.
@@ -87,17 +87,17 @@ func (j *Job) beginIfDue(cancel context.CancelFunc) (task *jobs.Task, problem er
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.commands > 0 {
-		return nil, nil, false
+		return nil, false, false
 	}
 	if writers != nil && (j.state.Last == nil || writers.Ended.After(j.state.Last.Ended)) {
 		j.state.Last = writers
 	}
 	if delay := j.state.timeUntilDue(j.interval, time.Now()); delay > 0 {
 		j.task.Wake(min(delay, maxSleep))
-		return nil, nil, false
+		return nil, false, false
 	}
 	j.cancel = cancel
-	return j.task, j.problem, true
+	return j.task, j.problem != nil, true
 }
 
 // timeUntilDue does not believe an end that lies over an interval ahead, since a wrong clock must not put scrubs off for years.
