@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -111,6 +112,17 @@ func TestHealFromCanBeChangedOnALiveMount(t *testing.T) {
 	m.requireHas("f", data)
 	m.restart("heal_from=")
 	require.Empty(t, m.healing().From)
+}
+
+func TestAScrubChecksThatTheBackupOpens(t *testing.T) {
+	backup := filepath.Join(tempDir(t), "backup")
+	m := mounted(t, "heal_from="+backup)
+	m.write("f", []byte("data"))
+	require.Contains(t, m.run("scrub", m.point).ok(t), "check heal_from=")
+	require.Contains(t, m.healing().Problem, backup)
+	m.run("copy", m.point, backup).ok(t)
+	eventually(t, func() bool { return !strings.Contains(m.run("scrub", m.point).ok(t), "heal_from=") })
+	require.Empty(t, m.healing().Problem)
 }
 
 func TestHealingWorksBetweenKeys(t *testing.T) {

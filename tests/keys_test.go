@@ -216,11 +216,20 @@ func TestAKeyIsAddedAgainAfterAWriteThatOnlySeemedToFail(t *testing.T) {
 
 func TestAMountsKeyCommandDoesNotRunInTheCallersDirectory(t *testing.T) {
 	calls := filepath.Join(tempDir(t), "calls")
-	m := mountedWithKey(t, "encrypt", fmt.Sprintf("key_command=pwd > %s; cat %s", calls, keyFileNamed(t, "a")))
+	m := mountedWithKey(t, "encrypt", fmt.Sprintf("key_command=pwd >> %s; cat %s", calls, keyFileNamed(t, "a")))
 	m.run("copy", m.point, filepath.Join(tempDir(t), "backup")).ok(t)
-	directory, err := os.ReadFile(calls)
+	directories, err := os.ReadFile(calls)
 	require.NoError(t, err)
-	require.Equal(t, "/\n", string(directory))
+	require.Equal(t, "/\n/\n", string(directories))
+}
+
+func TestAMissingKeyFileIsNamed(t *testing.T) {
+	key := keyFileNamed(t, "a")
+	m := mountedWithKey(t, "encrypt", "key_file="+key)
+	require.Contains(t, m.run("restart", m.point, "-o", "key_file="+key+"x").stderr, key+"x does not exist")
+	require.NoError(t, os.Remove(key))
+	m.run("restart", m.point).ok(t)
+	m.run("copy", m.point, filepath.Join(tempDir(t), "backup")).requireRefusal(t, 1, key)
 }
 
 func TestAContainerChangesNoKeyAndNamesNoBackup(t *testing.T) {
@@ -269,15 +278,15 @@ func TestAMountWritesALostKeyFileAgain(t *testing.T) {
 		}
 	}
 	lose()
-	require.Contains(t, m.run("fsck", m.point).stdout, "key file is damaged or missing")
+	found := m.run("fsck", m.point)
+	require.Contains(t, found.stdout, "key file is missing")
+	require.Contains(t, found.stderr, "do not unmount")
 	m.crash(syscall.SIGKILL)
 	m.run("fsck", m.point).ok(t)
 	lose()
 	m.run("scrub", m.point).ok(t)
 	m.run("fsck", m.point).ok(t)
-	if !inBuckets {
-		lose()
-	}
+	lose()
 	m.unmount()
 	m.requireExports(m.store, "--key-file", key)
 

@@ -104,6 +104,9 @@ func TestRotatingTheKeyOfAMountAndOfAStore(t *testing.T) {
 	require.NoError(t, os.Link(segments[0], m.store+"/set-aside/segment"))
 	old := m.sampleCiphertext(residue.Pieces{})
 
+	m.run("key", "rotate", m.point).requireRefusal(t, 1, "set-aside/")
+	require.EqualValues(t, 1, m.status().Key.Generation)
+	require.NoError(t, os.Remove(m.store+"/set-aside/segment"))
 	require.Contains(t, m.run("key", "rotate", m.point).ok(t), "generation 2")
 	require.Empty(t, m.remainsOf(old))
 	require.Contains(t, m.run("stats", m.point).ok(t), "generation 2; rotated at")
@@ -163,8 +166,11 @@ func TestRotatingStartsAgainAfterASlotWasRemoved(t *testing.T) {
 	require.False(t, rotate())
 	m.run("key", "remove", m.store, "--slot", "2", "--key-file", testKeyFile).ok(t)
 	require.True(t, rotate())
+	require.True(t, m.keyList(m.point).NeedsRotation)
+	require.True(t, m.keyList(m.store, "--key-file", testKeyFile).NeedsRotation)
 	release()
 	eventually(t, func() bool { return !m.status().Key.Rotating })
+	require.False(t, m.keyList(m.point).NeedsRotation)
 	require.EqualValues(t, 3, m.status().Key.Generation)
 	m.remount()
 	m.requireHas("file", []byte("data"))
@@ -187,11 +193,13 @@ func TestRotatingABucketReachesFollowersAndCaches(t *testing.T) {
 	away.unmount()
 	require.NoError(t, os.Remove(writer.path("retired")))
 	for name := range objectsOf(t, store, "segments/") {
-		putObject(t, store, "set-aside/"+filepath.Base(name), getObject(t, store, "segments/"+filepath.Base(name)))
 		// A writer that was fenced off can leave a segment of which the next one has never heard.
 		putObject(t, store, "segments/0000000000000001", getObject(t, store, "segments/"+filepath.Base(name)))
 	}
 
+	putObject(t, store, "set-aside/segment", data[:100])
+	writer.run("key", "rotate", writer.point).requireRefusal(t, 1, "set-aside/")
+	deleteObject(t, store, "set-aside/segment")
 	require.Zero(t, writer.run("key", "rotate", writer.point).status)
 	require.Empty(t, writer.remainsOf(old))
 	require.NoError(t, writeDurably(writer.path("later"), data[:5000]))

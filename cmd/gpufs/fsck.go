@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/api"
+	"github.com/gpufs/gpufs/internal/daemon/storeopen"
 	"github.com/gpufs/gpufs/internal/store"
 	"github.com/gpufs/gpufs/internal/text/human"
 	"github.com/gpufs/gpufs/volume"
@@ -134,6 +135,9 @@ func printDamagedFiles(files []damagedFile) {
 // failure returns an error that says what to do next, or nil if nothing is wrong.
 func (r fsckResult) failure(location store.Location) error {
 	switch {
+	case slices.Contains(r.Problems, storeopen.KeyFileLost):
+		return errors.New("the keys are now only in the mount's memory; do not unmount, but run gpufs scrub or gpufs restart " +
+			"on the writable mount, which writes them again")
 	case len(r.Problems) > 0 && len(r.Repairs) > 0:
 		return errors.New("the repair left problems; copy out what can be read, and restore the rest from a backup")
 	case len(r.Problems) > 0:
@@ -142,7 +146,8 @@ func (r fsckResult) failure(location store.Location) error {
 		return fmt.Errorf("not everything could be recovered; the files that the repair discarded are under %s/ in the store",
 			blockstore.SetAsideFolder)
 	case len(r.Damaged) > 0:
-		return fmt.Errorf("found %s; all bytes except those listed can be read; restore or delete what is damaged",
+		return fmt.Errorf("found %s; all bytes except those listed can be read; "+
+			"heal them with gpufs scrub --from BACKUP, or else restore or delete what is damaged",
 			human.Count(int64(len(r.Damaged)), "damaged file", "damaged files"))
 	}
 	return nil

@@ -168,7 +168,7 @@ func printKeys(list api.KeyList, asJSON bool) error {
 		_, _ = fmt.Fprintf(table, "%d\t%s\t%s\t%s\n", slot.Number, slot.Added.Local().Format(time.DateTime), inUse, name)
 	}
 	if list.NeedsRotation {
-		_, _ = fmt.Fprintln(table, rotationAdvice)
+		_, _ = fmt.Fprintln(table, "A removed key or an old master key may still give access. Run gpufs key rotate, and let it finish.")
 	}
 	return table.Flush()
 }

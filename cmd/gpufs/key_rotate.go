@@ -18,8 +18,8 @@ func keyRotateCommand() *cobra.Command {
 		Use:   "rotate STORE",
 		Short: "Replace the master key, and seal everything anew",
 		Long: "Replace the master key, and seal everything anew. STORE is a store or its mountpoint, and a mount stays usable meanwhile.\n" +
-			"Every slot keeps its passphrase. The command ends when the old master key opens nothing that the store holds, so it also\n" +
-			"deletes the files in set-aside/. A rotation that is interrupted resumes by itself whenever the store is mounted.",
+			"Every slot keeps its passphrase. The command ends when the old master key opens nothing that the store holds, so you must\n" +
+			"first empty its set-aside/. A rotation that is interrupted resumes by itself whenever the store is mounted.",
 		Example: "  gpufs key rotate /mnt/x\n  gpufs key rotate /data/store --key-file /etc/gpufs/key",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(c *cobra.Command, args []string) error {

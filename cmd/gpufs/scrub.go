@@ -24,6 +24,7 @@ type scrubResult struct {
 	DamagedBlocks int64         `json:"damaged_blocks"`
 	NotHealed     string        `json:"not_healed"`
 	Damaged       []damagedFile `json:"damaged_files"`
+	BackupProblem string        `json:"backup_problem"`
 }
 
 func scrubCommand() *cobra.Command {
@@ -77,6 +78,7 @@ func scrubResultOf(report api.ScrubReport) scrubResult {
 	return scrubResult{
 		Began: s.Began, Ended: s.Ended, Resumed: report.Resumed, Blocks: s.Blocks, StoredBytes: s.StoredBytes,
 		HealedBlocks: s.HealedBlocks, DamagedBlocks: s.DamagedBlocks, NotHealed: s.NotHealed, Damaged: damagedFilesOf(report.Damaged),
+		BackupProblem: string(report.BackupProblem),
 	}
 }
 
@@ -86,6 +88,9 @@ func (r scrubResult) print() {
 	}
 	printDamagedFiles(r.Damaged)
 	fmt.Printf("Read %s (%s compressed): %s.\n", human.Blocks(r.Blocks), human.Bytes(r.StoredBytes), scrubFindings(r.HealedBlocks, r.DamagedBlocks))
+	if r.BackupProblem != "" {
+		fmt.Printf("warning: check heal_from= and heal_key_file=, since %s\n", human.Escape(r.BackupProblem))
+	}
 }
 
 func scrubFindings(healed, damaged int64) string {

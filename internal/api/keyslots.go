@@ -36,7 +36,7 @@ type KeyList struct {
 	Slots []KeySlot `json:"slots"`
 	// Generation is that of the current master key.
 	Generation uint32 `json:"generation"`
-	// NeedsRotation is set if a key that could open the current master key has been removed.
+	// NeedsRotation is set if a key that could open the current master key has been removed, or if a rotation is unfinished.
 	NeedsRotation bool `json:"needs_rotation"`
 }
 

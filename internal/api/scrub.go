@@ -20,6 +20,8 @@ type ScrubReport struct {
 	// Resumed is set if the scrub had begun before the command.
 	Resumed bool          `json:"resumed"`
 	Damaged []DamagedFile `json:"damaged_files,omitempty"`
+	// BackupProblem says why the mount's heal_from does not open, or is empty.
+	BackupProblem Text `json:"backup_problem,omitempty"`
 }
 
 // ScrubSummary says what a scrub has done.

@@ -194,6 +194,15 @@ func (k *Keyring) IsWhole() (bool, error) {
 	return k.isWhole()
 }
 
+// IsLost reports whether the key file is missing, or has no sound copy.
+func (k *Keyring) IsLost() (bool, error) {
+	file, err := k.storage.ReadKeyFile()
+	if errors.Is(err, fs.ErrNotExist) {
+		return true, nil
+	}
+	return err == nil && !FirstCopyIsSound(file) && !FirstCopyIsSound(file[min(CopySize, len(file)):]), err
+}
+
 func (k *Keyring) isWhole() (bool, error) {
 	file, err := k.storage.ReadKeyFile()
 	switch {

@@ -297,7 +297,7 @@ func (d *daemon) unmountAndClose() error {
 		d.beginFinishing()
 		defer d.server.PrepareToExit()
 		d.server.WriteDirtyPages()
-		return errors.Join(err, d.volume.Freeze(), d.volume.Loss())
+		return errors.Join(err, d.mendKeyFile(), d.volume.Freeze(), d.volume.Loss())
 	}
 }
 
@@ -314,9 +314,5 @@ func (d *daemon) close() error {
 		d.store.AbortRequests()
 	}
 	d.lifecycle.awaitUnused()
-	if !d.config.Store.IsBucket() {
-		// A bucket is not asked, since an idle mount must be able to end during an outage.
-		d.mendKeyFile()
-	}
-	return errors.Join(d.volume.Close(), d.store.Close())
+	return errors.Join(d.mendKeyFile(), d.volume.Close(), d.store.Close())
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/gpufs/gpufs/internal/api"
 	"github.com/gpufs/gpufs/internal/daemon/mountopt"
@@ -99,22 +100,60 @@ func (d *daemon) unlockAgain() error {
 }
 
 // mendKeyFile writes the key file again if it has been damaged or deleted, since this daemon may have the last copy of the keys.
-func (d *daemon) mendKeyFile() {
+// It fails only if the file is lost for good.
+func (d *daemon) mendKeyFile() error {
 	if d.store.Keys == nil || d.config.Options.ReadOnly() {
-		return
+		return nil
 	}
-	switch mended, err := d.store.Keys.Mend(); {
+	lost, err := d.keyFileIsLost()
+	mended := false
+	// A bucket's key file that is sound may be that of a writer who has taken over.
+	if err == nil && (lost || !d.config.Store.IsBucket()) {
+		mended, err = d.store.Keys.Mend()
+	}
+	switch {
+	case err != nil && lost:
+		return fmt.Errorf("the store's file %s is lost, and could not be written again (%w); put back a saved copy of it, "+
+			"or use a backup of the store", store.KeyFile, err)
 	case err != nil:
 		d.log.Warn("cannot check the key file", "error", err)
 	case mended:
 		d.log.Warn(keyFileMended)
 	}
+	return nil
 }
 
-// checkKeyOptions refuses options that say that a plain mount is encrypted.
+// keyFileIsLost waits only briefly for a bucket, since an idle mount must be able to end during an outage.
+func (d *daemon) keyFileIsLost() (bool, error) {
+	keys := d.store.Keys
+	if !d.config.Store.IsBucket() {
+		return keys.IsLost()
+	}
+	var lost bool
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		lost, err = keys.IsLost()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return lost, err
+	case <-time.After(3 * time.Second):
+		return false, errors.New("the bucket does not answer")
+	}
+}
+
+// checkKeyOptions refuses options that say that a plain mount is encrypted, or that name a new key file which is not there.
 func (d *daemon) checkKeyOptions(wanted *mountopt.Options) error {
 	if wanted.Key.ExpectsEncryption() && d.store.Keys == nil {
 		return api.Errorf(api.CodeBadRequest, "%v", &storeopen.NotEncryptedError{Store: d.config.Store})
+	}
+	// The present file may have been deleted on purpose.
+	if file := wanted.Key.File; file != "" && file != d.config.Options.Key.File {
+		if _, err := os.Stat(file); errors.Is(err, os.ErrNotExist) {
+			return api.Errorf(api.CodeBadRequest, "option key_file: %s does not exist; check the path", file)
+		}
 	}
 	return nil
 }

@@ -31,7 +31,7 @@ var ErrNoKey = errors.New("no key is given")
 // Source says where a secret comes from. File or Command comes first, then Credential, and then the prompt.
 type Source struct {
 	File string
-	// Command is run by /bin/sh, and prints the secret.
+	// Command is run by /bin/sh in the root directory, and prints the secret.
 	Command string
 	// Prompt allows asking the user, if standard input is a terminal.
 	Prompt bool
@@ -164,6 +164,8 @@ func readFile(path string) (secret []byte, err error) {
 // runCommand passes standard input and standard error on, so that the command can ask the user, and can say why it fails.
 func runCommand(text string) ([]byte, error) {
 	command := exec.Command("/bin/sh", "-c", text)
+	// The command must do the same for the mount, the daemon and a later gpufs copy, whose directory may be another user's.
+	command.Dir = "/"
 	command.Stdin, command.Stderr = os.Stdin, os.Stderr
 	output, err := command.StdoutPipe()
 	if err == nil {
@@ -176,7 +178,7 @@ func runCommand(text string) ([]byte, error) {
 	// Closing the pipe ends a command that prints without end.
 	_ = output.Close()
 	if err := errors.Join(err, command.Wait()); err != nil && len(secret) <= maxBytes {
-		return nil, fmt.Errorf("the key_command has failed (%s); run it by hand to see why", err.Error())
+		return nil, fmt.Errorf("the key_command has failed (%s); it runs in /, so use absolute paths, and run it by hand to see why", err.Error())
 	}
 	return secret, nil
 }

@@ -6,16 +6,16 @@ import (
 	"github.com/gpufs/gpufs/internal/crypt"
 )
 
-// These methods remove the copies of sealed bytes that a store keeps beside the volume's own files. The rotation of a master key
+// These methods deal with the copies of sealed bytes that a store keeps beside the volume's own files. The rotation of a master key
 // uses them. Each does nothing for a disk that keeps no such copies.
 
-// RemoveSetAside removes what SetAside has kept, and returns the number of files.
-func (s *Store) RemoveSetAside() (int, error) {
-	disk, ok := s.Unlimited.(interface{ RemoveSetAside() (int, error) })
+// HasSetAside reports whether anything that SetAside has kept is still there.
+func (s *Store) HasSetAside() (bool, error) {
+	disk, ok := s.Unlimited.(interface{ HasSetAside() (bool, error) })
 	if !ok {
-		return 0, nil
+		return false, nil
 	}
-	return disk.RemoveSetAside()
+	return disk.HasSetAside()
 }
 
 // ExpireThrough returns until when the store keeps removed segments and log files up to the given numbers for followers. That is the

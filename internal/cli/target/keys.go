@@ -30,13 +30,14 @@ func (t Target) StoreKey() keysource.Source {
 	options, _ := mountopt.Parse(slices.DeleteFunc(mountopt.Split(api.Strings(t.Daemon.Status.Options)), mountopt.IsUnknown))
 	key.Required = key.Required || options.Key.ExpectsEncryption()
 	// Another user's daemon, or one in a container, must not choose what this process reads or runs.
-	if options.Key.IsNamed() && t.Daemon.IsOwn() && (options.Key.File == "" || canBeReadAgain(options.Key.File)) {
-		key.File, key.Command = options.Key.File, options.Key.Command
-		if key.Command != "" {
-			// A relative path in it must not find a program or a key in this directory, which may be another user's.
-			key.Command = "cd / || exit; " + key.Command
-		}
+	if !options.Key.IsNamed() || !t.Daemon.IsOwn() {
+		return key
 	}
+	if file := options.Key.File; file != "" && !canBeReadAgain(file) {
+		key.Hint = fmt.Sprintf("%s (the mount's key_file=%s is missing, or cannot be read again)", key.HowToName(), file)
+		return key
+	}
+	key.File, key.Command = options.Key.File, options.Key.Command
 	return key
 }
 

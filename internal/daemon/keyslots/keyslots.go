@@ -33,7 +33,7 @@ func List(opened *store.Opened) (list api.KeyList, err error) {
 	if err := keys.Refresh(); err != nil {
 		return list, err
 	}
-	list = api.KeyList{Generation: uint32(keys.Current()), NeedsRotation: keys.SlotWasRemoved()}
+	list = api.KeyList{Generation: uint32(keys.Current()), NeedsRotation: keys.SlotWasRemoved() || len(keys.Generations()) > 1}
 	for _, s := range keys.Slots() {
 		list.Slots = append(list.Slots, describe(keys, s))
 	}

@@ -122,6 +122,9 @@ func ForWriter(opened *store.Opened) (volume.Store, error) {
 	return ForVolumeWithCap(opened, maxBytes)
 }
 
+// KeyFileLost is a problem that Check can find only in a mounted store.
+const KeyFileLost = "the key file is missing, or both of its copies are damaged"
+
 // Check runs a check of a volume, and adds what only the store can check. It first drops the local cache, so that the check
 // reads the store itself.
 func Check(opened *store.Opened, checkVolume func() (volume.Report, error)) (volume.Report, error) {
@@ -133,7 +136,12 @@ func Check(opened *store.Opened, checkVolume func() (volume.Report, error)) (vol
 	if opened.Keys != nil && err == nil {
 		var whole bool
 		if whole, err = opened.Keys.IsWhole(); err == nil && !whole {
-			report.LogProblems = append(report.LogProblems, "a copy of the key file is damaged or missing")
+			problem := "a copy of the key file is damaged or out of date"
+			var lost bool
+			if lost, err = opened.Keys.IsLost(); lost {
+				problem = KeyFileLost
+			}
+			report.LogProblems = append(report.LogProblems, problem)
 		}
 	}
 	return report, err

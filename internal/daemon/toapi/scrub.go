@@ -7,7 +7,7 @@ import (
 
 // ScrubReport converts the result of a scrub.
 func ScrubReport(r private.ScrubReport) api.ScrubReport {
-	report := api.ScrubReport{Summary: *scrubSummary(&r.Summary), Resumed: r.Resumed}
+	report := api.ScrubReport{Summary: *scrubSummary(&r.Summary), Resumed: r.Resumed, BackupProblem: ErrorText(r.BackupProblem)}
 	for _, file := range r.Files {
 		damaged := api.DamagedFile{Ino: uint64(file.Ino), Paths: api.Texts(file.Paths), Cause: api.Text(file.Cause)}
 		for _, lost := range file.Lost {

@@ -21,6 +21,7 @@
 package heal
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -94,6 +95,18 @@ func (j *Job) PauseWhile(isFrozen func() bool) {
 func (j *Job) MayWrite() bool {
 	isFrozen := j.isFrozen.Load()
 	return j.txn.CheckWritable() == nil && (isFrozen == nil || !(*isFrozen)())
+}
+
+// CheckBackup returns why the volume's own backup does not open, or nil if it does or there is none. Status then says the same.
+func (j *Job) CheckBackup(ctx context.Context) error {
+	if j.source == nil {
+		return nil
+	}
+	v, err := j.source.acquire(ctx, j.txn, nil)
+	if err == nil {
+		j.source.release(v)
+	}
+	return err
 }
 
 // Close ends the use of the volume's own backup. No other call may be running.

@@ -8,7 +8,8 @@
 //     the last commit that may be under an older key (record.go).
 //  3. The cleaner moves every payload out of those segments, which seals it anew, and removes them (segments.go).
 //  4. A checkpoint replaces the log, and a new file replaces the index.
-//  5. It removes what else has sealed bytes: spare files, files that were set aside, retired objects and the local cache.
+//  5. It removes what else has sealed bytes: spare files, retired objects and the local cache. The user must remove files that were
+//     set aside.
 //  6. It checks that no block is under an older key, records the end, and only then drops the older keys.
 //
 // So no failure loses data: at worst the old key stays, and the status says why.

@@ -80,6 +80,11 @@ func (j *Job) Begin(ctx context.Context) (began bool, err error) {
 	if j.canJoin() {
 		return false, nil
 	}
+	if !j.IsUnfinished() {
+		if err := j.checkNothingIsSetAside(); err != nil {
+			return false, fmt.Errorf("cannot begin to rotate the key: %w", err)
+		}
+	}
 	j.mu.Lock()
 	j.interrupt()
 	j.mu.Unlock()
@@ -97,6 +102,19 @@ func (j *Job) Begin(ctx context.Context) (began bool, err error) {
 	j.update(func(s *state) { s.waiting = "" })
 	j.txn.Logger().Info("rotating the master key", "generation", uint32(generation))
 	return true, nil
+}
+
+// checkNothingIsSetAside leaves those files to the user, since they may be all that is left of some data.
+func (j *Job) checkNothingIsSetAside() error {
+	found, err := j.txn.Store.HasSetAside()
+	if err != nil {
+		return fmt.Errorf("cannot list %s/ in the store: %w", blockstore.SetAsideFolder, err)
+	}
+	if found {
+		return fmt.Errorf("%s/ in the store has files that a repair or a recovery kept, which the old key opens; "+
+			"delete them, or move them out of the store", blockstore.SetAsideFolder)
+	}
+	return nil
 }
 
 func (j *Job) canJoin() bool { return j.IsUnfinished() && !j.keys.SlotWasRemoved() }
@@ -241,12 +259,8 @@ func (j *Job) removeLeftovers(r record) (pause, error) {
 		}
 		return pause{what, max(time.Until(due)+margin, retryBusy)}, nil
 	}
-	removed, err := backing.RemoveSetAside()
-	if err != nil {
-		return pause{}, fmt.Errorf("cannot empty %s/: %w", blockstore.SetAsideFolder, err)
-	}
-	if removed > 0 {
-		j.txn.Logger().Warn("removed the files that were set aside, since the old key would open them", "files", removed)
+	if err := j.checkNothingIsSetAside(); err != nil {
+		return pause{}, err
 	}
 	if err := j.txn.Claims.WipeSpares(); err != nil {
 		return pause{}, fmt.Errorf("cannot wipe the spare files: %w", err)

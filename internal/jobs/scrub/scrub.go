@@ -60,6 +60,8 @@ type Report struct {
 	Resumed bool
 	// Files has the files that stay damaged.
 	Files []check.DamagedFile
+	// BackupProblem is why the volume's own backup does not open, or nil.
+	BackupProblem error
 }
 
 // Status describes the scrubs of a volume.
@@ -181,7 +183,12 @@ func (s *scrub) run(ctx context.Context, current *position) (Report, error) {
 	}
 	summary := s.finish(files)
 	s.logResult(summary)
-	return Report{Summary: summary, Files: files}, s.save(ctx)
+	report := Report{Summary: summary, Files: files}
+	if err = s.save(ctx); err == nil && s.from == nil {
+		// Otherwise a mistyped name or a wrong key would go unnoticed until the first damage.
+		report.BackupProblem = s.healer.CheckBackup(ctx)
+	}
+	return report, err
 }
 
 // checkAll is the first part of a scrub.

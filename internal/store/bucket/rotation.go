@@ -23,17 +23,14 @@ import (
 // that is sealed under an older one. A missing file counts as generation 1.
 const generationFile = "generation"
 
-// RemoveSetAside deletes the objects in blockstore.SetAsideFolder, and returns their number.
-func (b *Bucket) RemoveSetAside() (removed int, err error) {
-	var keys []string
+// HasSetAside reports whether blockstore.SetAsideFolder has any object.
+func (b *Bucket) HasSetAside() (found bool, err error) {
 	err = b.list(blockstore.SetAsideFolder+"/", "", func(key string, _ object) bool {
-		keys = append(keys, key)
-		return true
+		// Some consoles make an empty object for the folder itself.
+		found = found || !strings.HasSuffix(key, "/")
+		return !found
 	})
-	if err != nil || len(keys) == 0 {
-		return 0, err
-	}
-	return len(keys), b.retired.deleteNow(keys)
+	return found, err
 }
 
 // ExpireThrough returns when the last of the segments and log objects up to the given numbers can be deleted, or the zero time once
