@@ -19,12 +19,14 @@ type Touched struct {
 	Snapshots bool
 	// Features is set if a format feature is enabled.
 	Features bool
+	// Settings has the new text of each setting that changes. It is empty for one that is removed or malformed.
+	Settings map[Setting]string
 }
 
 // TouchedBy reads the parts of a commit. It returns a features.ErrUnknown if the commit enables a feature that keeps this
 // binary from reading the store. Replay judges unknown tables and fields, since that takes the index's list of features.
 func TouchedBy(parts [][]byte) (Touched, error) {
-	t := Touched{Inodes: map[Ino]bool{}, Unlinked: map[Ino]bool{}}
+	t := Touched{Inodes: map[Ino]bool{}, Unlinked: map[Ino]bool{}, Settings: map[Setting]string{}}
 	var totals []byte
 	for _, part := range parts {
 		changes, err := decodePart(part)
@@ -44,6 +46,8 @@ func TouchedBy(parts [][]byte) (Touched, error) {
 				t.Features = true
 			case c.key == tableTotals:
 				t.Totals, totals = new(Totals), c.value
+			case table == tableSettings:
+				t.Settings[Setting{c.key}], _ = decodeSetting(c)
 			case table == tableSnapshots:
 				t.Snapshots = true
 			case table == tableInodes, table == tableMaps:

@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"fmt"
 	"maps"
 	"math/rand/v2"
 	"os"
@@ -371,9 +372,10 @@ func TestAResealedLogNeedsNoOlderKeyEvenAfterAPowerCut(t *testing.T) {
 	}
 }
 
-// After a rollback of the bucket, the writer gives out the same places again. The follower sees only a checkpoint that is ahead of it.
+// After a rollback of the bucket, the writer gives out the same places again. The follower sees only a checkpoint that is ahead of it,
+// and cannot check its descent, since the store lacks the feature for settings.
 func TestAFollowerTakesNoCachedBlockOfAnotherHistory(t *testing.T) {
-	r := openEncryptedRig(t, memdisk.NewWriteOnce(64<<20))
+	r := openSealedRig(t, memdisk.NewWriteOnce(64<<20))
 	r.kill()
 	other := r.fork()
 	for name, r := range map[string]*rig{"own": r, "new": other} {
@@ -400,4 +402,162 @@ func TestAFollowerTakesNoCachedBlockOfAnotherHistory(t *testing.T) {
 	_, err := follower.follower.CatchUp(background)
 	require.NoError(t, err)
 	follower.requireHas("new", []byte("new"))
+}
+
+// The lost commit adds no block. It is by the writer of the commit before it, or by one that the new history has never had.
+func TestAFollowerStopsAtACheckpointOfAnotherHistory(t *testing.T) {
+	for _, isNewWriter := range []bool{false, true} {
+		r := openEncryptedRig(t, memdisk.NewWriteOnce(64<<20))
+		r.commitDirectory("shared")
+		behind, other := readerOn(t, r), r.fork()
+		if isNewWriter {
+			r.remount()
+		}
+		r.commitDirectory("lost")
+		follower := readerOn(t, r)
+		before := follower.state()
+		r.kill()
+
+		other.open()
+		for _, name := range []string{"1", "2", "3", "4"} {
+			other.commitDirectory(name)
+		}
+		require.NoError(t, other.checkpoint())
+		for name := range r.metadataFiles() {
+			r.plant(name, nil)
+		}
+		for name, data := range other.metadataFiles() {
+			r.plant(name, data)
+		}
+		_, err := follower.follower.CatchUp(background)
+		require.ErrorIs(t, err, txn.ErrRolledBack)
+		require.ErrorContains(t, follower.Failure(), "mount again")
+		follower.requireState(before)
+
+		_, err = behind.follower.CatchUp(background)
+		require.NoError(t, err)
+		behind.requireState(other.state())
+	}
+}
+
+func TestAFenceHidesNoCachedIndexOfAnotherHistory(t *testing.T) {
+	r, other, _ := twoHistories(t, memdisk.NewWriteOnce(64<<20))
+	for _, side := range []*rig{r, other} {
+		side.store.TookOver = true
+		side.open()
+		side.flushIndex()
+		side.kill()
+		side.store.TookOver = false
+	}
+	other.open()
+	require.True(t, other.txn.Recovery.UsedIndexFile)
+	other.kill()
+	other.plant(blockstore.Name{}, r.metadataFiles()[blockstore.Name{}])
+	other.open()
+	other.requireEntry("other")
+}
+
+// leap requires a follower to reach the writer's state through a checkpoint.
+func (r *rig) leap(writer *rig) {
+	writer.commitDirectory(fmt.Sprint("after ", writer.txn.LastCommit()))
+	require.NoError(r.t, writer.checkpoint())
+	r.requireLeap(writer)
+}
+
+func (r *rig) requireLeap(writer *rig) {
+	require.NotContains(r.t, r.numbers(blockstore.Journal), r.txn.LastCommit()+1)
+	_, err := r.follower.CatchUp(background)
+	require.NoError(r.t, err)
+	r.requireState(writer.state())
+}
+
+func TestAFollowerLeapsAlongItsOwnHistory(t *testing.T) {
+	r := openEncryptedRig(t, memdisk.NewWriteOnce(64<<20))
+	follower := readerOn(t, r)
+	r.commitDirectory("same writer")
+	follower.leap(r)
+
+	r.commitDirectory("before a take-over")
+	r.kill()
+	r.store.TookOver = true
+	r.open()
+	follower.leap(r)
+
+	require.NoError(t, r.txn.ResealLog(background))
+	r.remount()
+	follower.leap(r)
+}
+
+func TestAFollowerOfAnEncryptedBackupLeapsOverCopies(t *testing.T) {
+	source := openEncryptedRig(t, memdisk.New(64<<20))
+	target := newTarget(t, memdisk.NewWriteOnce(64<<20)).withOwnKeys()
+	backUp := func(name string) {
+		source.put(name, []byte(name))
+		_, err := target.copyFrom(source, true)
+		require.NoError(t, err)
+	}
+	backUp("first")
+	follower := readerOn(t, target)
+	for _, name := range []string{"second", "third"} {
+		backUp(name)
+		backUp(name + " again")
+		target.open()
+		require.NoError(t, target.checkpoint())
+		follower.requireLeap(target)
+		target.close()
+	}
+}
+
+// swappingDisk calls swap before it opens a journal file for the nth time.
+type swappingDisk struct {
+	*memdisk.Disk
+	n    int
+	swap func()
+}
+
+func (d *swappingDisk) Open(name blockstore.Name) (blockstore.File, error) {
+	if name.Kind == blockstore.Journal {
+		d.n--
+		if d.n == 0 {
+			d.swap()
+		}
+	}
+	return d.Disk.Open(name)
+}
+
+func TestAJournalThatIsSwappedDuringRecoveryMixesNoHistories(t *testing.T) {
+	r := openEncryptedRig(t, memdisk.New(64<<20))
+	r.flushIndex()
+	r.kill()
+	other := r.fork()
+	for name, r := range map[string]*rig{"own": r, "other": other} {
+		r.open()
+		for _, suffix := range []string{"1", "2", "3"} {
+			r.commitDirectory(name + suffix)
+		}
+	}
+	existed := []string{r.state(), other.state()}
+	other.kill()
+	files := r.interruptedIndexFiles()
+	const opens = 8
+	for i := range len(files) * opens {
+		r.plant(blockstore.Name{}, files[i/opens])
+		mixed := r.fork()
+		mixed.store.Disk = &swappingDisk{mixed.disk, i%opens + 1, func() {
+			for name, data := range other.metadataFiles() {
+				if name.Kind == blockstore.Journal {
+					mixed.disk.Edit(name, func([]byte) []byte { return data })
+				}
+			}
+		}}
+		require.NoError(t, mixed.tryOpen())
+		state := mixed.state()
+		require.Contains(t, existed, state)
+		// A listing does not show a stray entry.
+		for _, name := range []string{"own1", "own2", "own3"} {
+			_, err := mixed.Lookup(Root, name)
+			require.Equal(t, state == existed[0], err == nil)
+		}
+		mixed.kill()
+	}
 }

@@ -96,7 +96,7 @@ var sharedKeys = crypt.InMemory()
 
 // asEncrypted makes a new disk that of an encrypted store.
 func asEncrypted(t tester, disk *memdisk.Disk) *memdisk.Disk {
-	require.NoError(t, disk.WriteFeatures(blockstore.Features(features.Of(features.Encryption))))
+	require.NoError(t, disk.WriteFeatures(blockstore.Features(features.Of(features.Encryption, features.Retention))))
 	return disk
 }
 

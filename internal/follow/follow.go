@@ -3,7 +3,8 @@
 //
 // It owns no state besides its lock, which lets one goroutine catch up at a time and comes before the locks of all lower
 // packages. Commits are applied whole and in order, so a follower only ever shows states that the writer had. It stops for
-// good before a commit with a format feature, a table or a field that it cannot read.
+// good before a commit with a format feature, a table or a field that it cannot read, and before a checkpoint of another
+// history of an encrypted store.
 package follow
 
 import (
@@ -60,7 +61,7 @@ func (f *Follower) CatchUp(ctx context.Context) (advanced bool, err error) {
 	if store.IsLost(err) {
 		err = f.resyncFromCheckpoint(ctx, err)
 	}
-	if errors.Is(err, features.ErrUnknown) {
+	if errors.Is(err, features.ErrUnknown) || errors.Is(err, txn.ErrRolledBack) {
 		f.txn.StopFollowing(err)
 	}
 	advanced = f.txn.LastCommit() > before
@@ -83,6 +84,13 @@ func (f *Follower) resyncFromCheckpoint(ctx context.Context, cause error) error 
 	link, parts, err := f.txn.DifferenceToCheckpoint()
 	if err != nil || link.Commit == 0 {
 		return cmp.Or(err, cause)
+	}
+	leap, err := index.TouchedBy(parts)
+	if err != nil {
+		return err
+	}
+	if err := f.txn.CheckDescent(leap); err != nil {
+		return err
 	}
 	if err := f.apply(ctx, link, parts); err != nil {
 		return err

@@ -164,6 +164,9 @@ func (m *Manager) writeDifference(source *Manager, adoption Adoption, commit uin
 	if err != nil {
 		return Removed{}, 0, err
 	}
+	if err := m.recordCommitter(e); err != nil {
+		return Removed{}, 0, err
+	}
 	for setting, text := range adoption.Settings {
 		patch.SetSetting(setting, text)
 	}

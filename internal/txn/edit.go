@@ -49,6 +49,9 @@ func (m *Manager) applyEdits(epoch *Epoch, files []FileEdit, more func(*Edit) er
 			return err
 		}
 	}
+	if err := m.recordCommitter(e); err != nil {
+		return err
+	}
 	e.blocks.Save()
 	e.saveSegments()
 	if err := e.saveLinks(); err != nil {

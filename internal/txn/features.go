@@ -144,7 +144,12 @@ func (m *Manager) reloadFeatures() error {
 
 // StopFollowing records that a follower has met a commit which it must not apply. Failure returns the cause from now on.
 func (m *Manager) StopFollowing(cause error) {
-	failure := fmt.Errorf("this mount stays at commit %d, and no longer follows the writer: %w, and run gpufs restart", m.LastCommit(), cause)
+	cure := ", and run gpufs restart"
+	if errors.Is(cause, ErrRolledBack) {
+		// A restart would keep the kernel's inodes, whose numbers now mean other files.
+		cure = "; unmount, and mount again"
+	}
+	failure := fmt.Errorf("this mount stays at commit %d, and no longer follows the writer: %w%s", m.LastCommit(), cause, cure)
 	if m.failure.CompareAndSwap(nil, &failure) {
 		m.logger.Error("following has stopped", "error", failure)
 	}

@@ -75,10 +75,12 @@ type Manager struct {
 	refusing bool // see RefuseChanges
 
 	// The commit lock guards these four.
-	state        committedState
-	writer       writerIdentity
-	intentLog    intentLog
-	hasCommitted bool // since Open
+	state  committedState
+	writer writerIdentity
+	// committerToken is empty until the first commit to an encrypted store.
+	committerToken string
+	intentLog      intentLog
+	hasCommitted   bool // since Open
 
 	published    atomic.Pointer[State]
 	durableEpoch atomic.Uint64

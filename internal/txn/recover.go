@@ -182,15 +182,24 @@ func (d *Metadata) replayJournal() (uint64, error) {
 	if err != nil {
 		return 0, err
 	}
+	// The journal may have been replaced since locateIndex read it. So this reading must also lead to the stamp of an interrupted
+	// file, and the file takes nothing until it has.
+	stamp := metalog.ParseStamp(d.Index.Stamp())
 	journaled, err := d.Log.Replay(position, func(link metalog.Link, parts [][]byte) error {
+		if link.Commit == stamp.Commit && link.Position != stamp.Position {
+			return errOtherHistory
+		}
 		if err := d.replayCommit(link, parts...); err != nil {
 			return err
 		}
-		if !d.NeedsFlush() || !d.WritesIndex() {
+		if link.Commit < stamp.Commit || !d.NeedsFlush() || !d.WritesIndex() {
 			return nil
 		}
 		return unlessFull(d.flush())
 	})
+	if err == nil && d.LastCommit() < stamp.Commit {
+		err = errOtherHistory
+	}
 	if checkpoints := d.Log.Checkpoints(); err == nil && len(checkpoints) > 0 && checkpoints[0] > d.LastCommit() {
 		// Even a torn checkpoint shows that its commit was durable.
 		err = fmt.Errorf("the log is %w: it reaches commit %d of at least %d", blockstore.ErrDamaged, d.LastCommit(), checkpoints[0])

@@ -106,9 +106,18 @@ func (l *Log) opener(mark Mark, markIsKnown bool, apply Apply) func(uint64, [][]
 // errFound ends a reading early.
 var errFound = errors.New("found")
 
-// MarkOf returns the mark that the log gives a commit. That is zero if the log no longer has the commit, if it is damaged, or if it
-// is a fence.
-func (l *Log) MarkOf(commit uint64) (mark Mark, err error) {
+// MarkOf returns the mark that the log gives a commit. That is zero if the log no longer has the commit, or if it is damaged.
+func (l *Log) MarkOf(commit uint64) (Mark, error) {
+	for ; commit > 0; commit-- {
+		// A fence has the mark of the commit before it.
+		if mark, isFence, err := l.readMark(commit); !isFence {
+			return mark, err
+		}
+	}
+	return Mark{}, nil
+}
+
+func (l *Log) readMark(commit uint64) (mark Mark, isFence bool, err error) {
 	if l.hasCheckpoint(commit) {
 		m := expectMessage(l.keys, forCheckpoint, commit)
 		err = m.openAll(l.checkpointParts(commit), func([]byte) error {
@@ -117,14 +126,14 @@ func (l *Log) MarkOf(commit uint64) (mark Mark, err error) {
 		})
 	} else {
 		_, err = l.Scan(commit-1, func(link Link, _ [][]byte) error {
-			mark = link.Mark
+			mark, isFence = link.Mark, link.Mark == Mark{}
 			return errFound
 		})
 	}
 	if errors.Is(err, errFound) || store.IsLost(err) {
-		return mark, nil
+		return mark, isFence, nil
 	}
-	return mark, err
+	return mark, false, err
 }
 
 // Trace reads the journal from one commit on, until it meets a later one. If that has the given mark, Trace returns the position
