@@ -104,7 +104,7 @@ func TestWhyBlamesASettingOnlyIfAnotherHelps(t *testing.T) {
 
 func TestWhyNamesAMountOptionForAnyUser(t *testing.T) {
 	needRoot(t)
-	m := mounted(t, "codec=lz4")
+	m := mounted(t, "codec=lz4", "engine=cpu") // The estimates come from the CPU's encoders.
 	m.write("text", sample.Text.Make(1, 1<<20))
 	m.shell(`chmod 644 text`)
 	m.snapshot("create", "s")
