@@ -220,6 +220,8 @@ func TestRotatingABucketReachesFollowersAndCaches(t *testing.T) {
 
 func TestACopyIsStillIncrementalAfterBothKeysWereRotated(t *testing.T) {
 	needPlain(t)
+	// The rotation of a bucket that is not mounted waits for the default grace period.
+	needFolder(t)
 	m, backup, data := mounted(t, encryptedOptions()), unmounted(t, encryptedOptions()), sample.Random.Make(1, 300<<10)
 	update := func() { m.run("copy", m.point, backup.store, "--to-key-file", testKeyFile).ok(t) }
 	require.NoError(t, writeDurably(m.path("file"), data))
