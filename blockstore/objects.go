@@ -10,8 +10,9 @@ import (
 // In an object store (Disk.WriteOnce), each append creates its own segments, which are sealed and durable when it returns.
 
 const (
-	// A batch is cut into segments of up to this size, which are uploaded in parallel.
-	maxObjectSize = 16 << 20
+	// A batch is cut into segments of up to this size, which are uploaded in parallel. Half of a full batch fits in one, even
+	// if it has not shrunk and each payload has the tag of an encrypted store.
+	maxObjectSize = 16<<20 + 64<<10
 	// NumbersPerCommit is more than the number of segments that one commit can have. A writer numbers its segments from
 	// this times its first commit, so they never collide with those of a writer that it has fenced off.
 	NumbersPerCommit = 1 << 20

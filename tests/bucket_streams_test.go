@@ -124,7 +124,12 @@ func TestDownloadsOfALargeFileMatchWhatIsRead(t *testing.T) {
 	require.LessOrEqual(t, segments, size/len(data)+5*commits, "most batches must not be split")
 
 	requests, bytes := m.downloadsOf(p, func() { m.readStreams(1, size/len(data), data) })
-	require.Equal(t, size, bytes)
+	stored := size
+	if allEncrypted {
+		const tagSize = 16
+		stored += size / blockSize * tagSize
+	}
+	require.Equal(t, stored, bytes)
 	require.LessOrEqual(t, requests, 3*segments+20)
 
 	readAt := func(offset int64, length int) func() {

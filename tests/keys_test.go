@@ -234,6 +234,7 @@ func TestAMissingKeyFileIsNamed(t *testing.T) {
 
 func TestAContainerChangesNoKeyAndNamesNoBackup(t *testing.T) {
 	needFolder(t)
+	needPlain(t)
 	result := onMachine(t, withHelpers+`
 		echo insecure-test-key-a > a.key; echo insecure-test-key-b > b.key
 		gpufs mount store /mnt/x -o encrypt,key_file=a.key; gpufs copy /mnt/x backup
