@@ -297,6 +297,7 @@ def test_a_full_disk_fails_the_save_and_keeps_nothing_of_the_base(new_mount):
     rig.command("fsck", mount.path)
 
 
+@pytest.mark.plain
 def test_a_save_that_cannot_make_deltas_says_why(shared, new_mount, folder, device):
     old, new = model(device), model(device, 1)
     rig.run(["tar", "-xf", rig.ROOT / "tests/testdata/format-1.tar.gz", "-C", folder])

@@ -126,7 +126,8 @@ def test_snapshots_clones_dedup_recompress_copy_and_export(new_mount, folder):
     rig.command("dedup", mount.path)
     assert mount.stats()["stored_bytes"] == pytest.approx(before * 2 / 3, rel=0.01)
     rig.command("copy", mount.path, folder / "backup")
-    rig.command("export", folder / "backup", folder / "exported")
+    key = ["--key-file", mount.path.with_suffix(".key")] if rig.ALL_ENCRYPTED else []
+    rig.command("export", folder / "backup", folder / "exported", *key)
     assert (folder / "exported" / "clone").read_bytes() == new.tobytes()
     assert rig.read(new_mount("ro", store=folder / "backup") / "twin", SIZE) == new.tobytes()
     rig.command("recompress", mount.path)

@@ -57,6 +57,7 @@ def test_damage_is_reported_with_the_file_and_the_tensor(mount, device, position
         dcp.load(state(0), storage_reader=gpufs.dcp.Reader(mount / "dcp"))
 
 
+@pytest.mark.plain
 def test_a_load_gets_damaged_blocks_from_the_backup(new_mount, folder, device):
     mount = new_mount(f"heal_from={folder / 'backup'}")
     state = {"hurt": samples.noise(5 * BLOCK, device, 1)}
