@@ -1,6 +1,7 @@
 package keysource
 
 import (
+	"bufio"
 	"bytes"
 	"errors"
 	"fmt"
@@ -15,21 +16,24 @@ import (
 
 func hasTerminal() bool { return term.IsTerminal(unix.Stdin) }
 
-// ask reads a line without showing it. If a signal interrupts that, the terminal gets its echo back.
+// ask reads a line without showing it. If a signal interrupts that, the terminal gets its echo back. term.ReadPassword cannot
+// promise that, since it would change the terminal's settings in the goroutine that is left behind.
 func ask(question string) ([]byte, error) {
-	before, err := term.GetState(unix.Stdin)
+	before, err := unix.IoctlGetTermios(unix.Stdin, unix.TCGETS)
 	if err != nil {
 		return nil, err
 	}
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGQUIT)
 	defer signal.Stop(signals)
-	defer func() { _ = term.Restore(unix.Stdin, before) }() // It fails only if the terminal has gone.
 	// Echo goes off before the question shows, or a quick answer would be visible.
-	if settings, err := unix.IoctlGetTermios(unix.Stdin, unix.TCGETS); err == nil {
-		settings.Lflag &^= unix.ECHO
-		_ = unix.IoctlSetTermios(unix.Stdin, unix.TCSETS, settings) // ReadPassword reports a failure.
+	silent := *before
+	silent.Lflag = silent.Lflag&^unix.ECHO | unix.ICANON | unix.ISIG
+	silent.Iflag |= unix.ICRNL
+	if err := unix.IoctlSetTermios(unix.Stdin, unix.TCSETS, &silent); err != nil {
+		return nil, err
 	}
+	defer func() { _ = unix.IoctlSetTermios(unix.Stdin, unix.TCSETS, before) }() // It fails only if the terminal has gone.
 	_, _ = fmt.Fprintf(os.Stderr, "%s: ", human.Escape(question))
 	defer func() { _, _ = fmt.Fprintln(os.Stderr) }()
 
@@ -39,8 +43,9 @@ func ask(question string) ([]byte, error) {
 	}
 	answered := make(chan answer, 1)
 	go func() {
-		line, err := term.ReadPassword(unix.Stdin)
-		answered <- answer{line, err}
+		// In canonical mode, a read returns at most one line.
+		line, err := bufio.NewReader(os.Stdin).ReadSlice('\n')
+		answered <- answer{bytes.TrimRight(line, "\r\n"), err}
 	}()
 	select {
 	case a := <-answered:
