@@ -99,7 +99,20 @@ func (w *workloads) watch(ended <-chan struct{}) {
 		}
 	}
 	w.t.Errorf("the test has been stuck for %v", stallLimit)
+	w.logStacks()
 	w.abort()
+}
+
+// logStacks crashes the daemons, and shows the stacks that they leave in the daemon log.
+func (w *workloads) logStacks() {
+	before, _ := os.ReadFile(w.log)
+	daemons := w.daemons()
+	for _, pid := range daemons {
+		_ = syscall.Kill(pid, syscall.SIGABRT) // It may have exited.
+	}
+	time.Sleep(2 * time.Second)
+	after, err := os.ReadFile(w.log)
+	w.t.Logf("the stacks of the daemons %v (%v):\n%s", daemons, err, bytes.TrimPrefix(after, before))
 }
 
 // abort ends the mount's connection and its processes, which fails every call that waits for them.
