@@ -276,6 +276,27 @@ func TestCommandsWaitThroughRestartsAndTheStoreStaysLocked(t *testing.T) {
 	}
 }
 
+// Each of these commands waits in the control socket, and reaches a daemon in the very moment that it begins to accept any.
+func TestRestartsThatWaitForTheNextDaemonEnd(t *testing.T) {
+	m := mounted(t)
+	m.write("file", []byte("kept"))
+	for range rounds(3, 100) {
+		require.NoError(t, syscall.Kill(m.daemonPID(), syscall.SIGKILL))
+		var clients sync.WaitGroup
+		for range 3 {
+			clients.Go(func() {
+				restart := m.command("restart", m.point)
+				defer time.AfterFunc(time.Minute, func() { _ = restart.Process.Kill() }).Stop()
+				output, err := restart.CombinedOutput()
+				assert.NoError(t, err, "%s", output)
+			})
+		}
+		clients.Wait()
+		require.False(t, t.Failed())
+	}
+	m.requireHas("file", []byte("kept"))
+}
+
 func TestUnmountDuringARestart(t *testing.T) {
 	m := mounted(t)
 	for round := range rounds(6, 100) {

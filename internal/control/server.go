@@ -42,7 +42,7 @@ type Server struct {
 	// listener accepts from a duplicate of socket. It is nil while the Server is suspended.
 	listener *net.UnixListener
 	socket   *os.File
-	// running is held shared by each command until its last reply is sent, and exclusively by Drain.
+	// running is held shared by each command until its last reply is sent, and exclusively by Postpone and Drain.
 	running sync.RWMutex
 	users   userConnections
 }
@@ -125,6 +125,12 @@ func (s *Server) Suspend() {
 		_ = s.listener.Close() // Nothing is written to it.
 		s.listener = nil
 	}
+}
+
+// Postpone makes all commands wait until begin is called. It comes before the first Listen or ListenOn.
+func (s *Server) Postpone() (begin func()) {
+	s.running.Lock()
+	return s.running.Unlock
 }
 
 // Drain returns once the running commands have been answered. No command is accepted after it.

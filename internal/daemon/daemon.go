@@ -125,6 +125,9 @@ func (d *daemon) run(ready func()) error {
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	signal.Ignore(syscall.SIGPIPE, syscall.SIGXFSZ)
 
+	// Clients may be waiting in the socket already. The supervisor must hear that this daemon serves before it hears of their
+	// commands, or it would take that message for the end of a restart that has only begun.
+	beginCommands := d.control.Postpone()
 	if err := d.becomeReady(signals); err != nil {
 		if d.adopts() && d.server != nil {
 			// Requests may have been answered, so the supervisor must take this for a crash.
@@ -134,6 +137,7 @@ func (d *daemon) run(ready func()) error {
 		d.link.Exiting(d.forLog(err))
 		return err
 	}
+	beginCommands()
 	stopProfile := d.startProfile()
 	d.serveMetrics()
 	warnings.Stop()
