@@ -10,17 +10,23 @@ import (
 	"github.com/gpufs/gpufs/volume"
 )
 
-// SnapshotNames lists the snapshots of the mount that contains a path, for a user who may read its directory of snapshots.
-func SnapshotNames(ctx context.Context, path string) ([]api.SnapshotName, error) {
+// locateForSelfService finds a file and its mount. It fails for an ordinary user unless the mount has the option self_service.
+func locateForSelfService(path string) (File, Target, error) {
 	file, err := Locate(path)
 	if err != nil {
-		return nil, err
+		return File{}, Target{}, err
 	}
 	t, err := file.TargetForAnyUser()
 	if err != nil {
-		return nil, err
+		return File{}, Target{}, err
 	}
-	if err := t.Daemon.CheckSelfService(); err != nil {
+	return file, t, t.Daemon.CheckSelfService()
+}
+
+// SnapshotNames lists the snapshots of the mount that contains a path, for a user who may read its directory of snapshots.
+func SnapshotNames(ctx context.Context, path string) ([]api.SnapshotName, error) {
+	_, t, err := locateForSelfService(path)
+	if err != nil {
 		return nil, err
 	}
 	directory := filepath.Join(t.Mount.Point, volume.SnapshotsName)

@@ -61,15 +61,8 @@ func FindTrees(paths []string) ([]*Trees, error) {
 	var groups []*Trees
 	byDevice := map[uint64]*Trees{}
 	for _, path := range paths {
-		file, err := Locate(path)
+		file, t, err := locateForSelfService(path)
 		if err != nil {
-			return nil, err
-		}
-		t, err := file.TargetForAnyUser()
-		if err != nil {
-			return nil, err
-		}
-		if err := t.Daemon.CheckSelfService(); err != nil {
 			return nil, err
 		}
 		if file.Ino.InSnapshot() {
