@@ -65,6 +65,9 @@ func verifyArchive(archive, top string) {
 func (b *bench) smallFiles() {
 	archive, top := b.archive(), b.path("top")
 	must(os.Mkdir(top, 0o755))
+	if b.name == withQuotas {
+		b.setQuotas(top)
+	}
 	step := func(figure string, line ...string) {
 		b.report(figure+", s", timed(func() {
 			command(line[0], line[1:]...)

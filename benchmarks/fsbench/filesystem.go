@@ -18,6 +18,7 @@ const (
 	gpufs        = "gpufs"
 	gpufsDirect  = "gpufs direct"
 	gpufsCPU     = "gpufs cpu"
+	withQuotas   = "gpufs quotas"
 	encrypted    = "gpufs encrypted"
 	encryptedCPU = "gpufs cpu encrypted"
 	gocryptfs    = "gocryptfs"
@@ -31,7 +32,7 @@ const (
 )
 
 var gpufsOptions = map[string]string{
-	gpufs: "defaults", baseline: "defaults", gpufsDirect: "io=direct", gpufsCPU: "engine=cpu",
+	gpufs: "defaults", withQuotas: "defaults", baseline: "defaults", gpufsDirect: "io=direct", gpufsCPU: "engine=cpu",
 	encrypted: "encrypt", encryptedCPU: "encrypt,engine=cpu",
 }
 
@@ -165,6 +166,13 @@ func (f *filesystem) evict() {
 func (f *filesystem) flush() {
 	root := check(os.Open(f.mountpoint))
 	must(errors.Join(unix.Syncfs(int(root.Fd())), root.Sync(), root.Close()))
+}
+
+// setQuotas gives a directory, root and root's group limits that no work reaches.
+func (f *filesystem) setQuotas(directory string) {
+	for _, whose := range [][]string{{directory}, {f.mountpoint, "--user", "0"}, {f.mountpoint, "--group", "0"}} {
+		command(f.binary(), append([]string{"quota", "set", "--size", "1T", "--files", "100000000"}, whose...)...)
+	}
 }
 
 type stats struct {

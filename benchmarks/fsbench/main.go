@@ -65,7 +65,9 @@ var workloads = []workload{
 	{name: "stream", base: memoryDir, run: (*bench).stream, peers: []string{
 		gpufs, encrypted, gpufsDirect, gpufsCPU, encryptedCPU, gocryptfs, btrfs, zfs, bare, null, nullDirect,
 	}},
-	{name: "small", base: memoryDir, run: (*bench).smallFiles, peers: []string{gpufs, encrypted, gpufsCPU, gocryptfs, btrfs, zfs, bare, loopback}},
+	{name: "small", base: memoryDir, run: (*bench).smallFiles, peers: []string{
+		gpufs, withQuotas, encrypted, gpufsCPU, gocryptfs, btrfs, zfs, bare, loopback,
+	}},
 	{name: "disk", base: diskDir, run: (*bench).disk, peers: []string{gpufs, encrypted, encryptedCPU, gocryptfs, bare}},
 	{name: "random", base: diskDir, run: (*bench).incompressible, peers: []string{gpufs, bare}},
 	{name: "fsync", base: diskDir, run: (*bench).fsync, peers: []string{gpufs, encrypted, bare}},
