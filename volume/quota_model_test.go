@@ -363,7 +363,7 @@ func (r *rig) quotasByKey() map[quota.Key]quota.Status {
 
 func TestQuotasAgreeWithTheModel(t *testing.T) {
 	outcomes := map[string]int{}
-	eachSeed(t, 6, 300, func(t *testing.T, random *rand.Rand) {
+	run := func(t *testing.T, random *rand.Rand) {
 		w := &quotaWorkload{
 			keptRig: keep(newRig(t, memdisk.New(64<<20))), random: random, outcomes: outcomes,
 			tree: countedTree{Root: {isDirectory: true}}, limits: map[quota.Key]quota.Amount{}, snapshots: map[string]countedTree{},
@@ -391,13 +391,19 @@ func TestQuotasAgreeWithTheModel(t *testing.T) {
 		}
 		w.txn.Recovery.IndexProblem = nil
 		w.requireClean()
-	})
+	}
+	eachSeed(t, 6, 300, run)
 	wanted := []string{"crash while labelling", "restore labelling true", "restore labelling false"}
 	for _, step := range []string{"create", "write", "write stored", "clone", "chown"} {
 		wanted = append(wanted, fmt.Sprint(step, " ", errOverQuota), step+" <nil>")
 	}
 	for _, labelling := range []bool{false, true} {
 		wanted = append(wanted, fmt.Sprint("move ", errCrossDevice, " labelling ", labelling), fmt.Sprint("move <nil> labelling ", labelling))
+	}
+	// The draws of a power cut depend on the store's bytes, which have times in them. So a seed may miss a rare outcome.
+	isUnmet := func(outcome string) bool { return outcomes[outcome] == 0 }
+	for seed := uint64(0); seed < 50 && slices.ContainsFunc(wanted, isUnmet); seed++ {
+		run(t, rand.New(rand.NewPCG(seed, 2)))
 	}
 	require.Subset(t, slices.Collect(maps.Keys(outcomes)), wanted)
 }
