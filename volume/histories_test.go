@@ -33,10 +33,7 @@ func (r *rig) metadataFiles() metadataFiles {
 	for _, kind := range logKinds {
 		for _, number := range r.numbers(kind) {
 			name := blockstore.Name{Kind: kind, Number: number}
-			r.disk.Edit(name, func(data []byte) []byte {
-				files[name] = slices.Clone(data)
-				return data
-			})
+			files[name] = r.disk.Written(name)
 		}
 	}
 	return files

@@ -59,6 +59,7 @@ func aspectsOf(old, current *plainFile) (what snapshots.Aspects) {
 	for aspect, differs := range map[snapshots.Aspects]bool{
 		snapshots.Contents: !bytes.Equal(old.data, current.data), snapshots.Mode: old.mode != current.mode,
 		snapshots.Xattrs: !maps.Equal(old.xattrs, current.xattrs), snapshots.Flags: old.flags != current.flags,
+		snapshots.Owner: old.uid != current.uid,
 	} {
 		if differs {
 			what |= aspect

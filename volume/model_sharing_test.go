@@ -22,7 +22,8 @@ type plainSnapshot struct {
 
 func (p *plainFile) deepCopy(copies map[*plainFile]*plainFile) *plainFile {
 	if copies[p] == nil {
-		c := &plainFile{ino: p.ino, mode: p.mode, flags: p.flags, data: slices.Clone(p.data), xattrs: maps.Clone(p.xattrs), children: maps.Clone(p.children)}
+		c := new(*p)
+		c.data, c.xattrs, c.children = slices.Clone(p.data), maps.Clone(p.xattrs), maps.Clone(p.children)
 		for name, child := range p.children {
 			c.children[name] = child.deepCopy(copies)
 		}

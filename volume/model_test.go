@@ -30,6 +30,7 @@ import (
 type plainFile struct {
 	ino      Ino
 	mode     uint32
+	uid      uint32
 	flags    Flags
 	data     []byte
 	xattrs   map[string]string
@@ -55,7 +56,7 @@ func (p *plainFile) resize(size int) {
 func (p *plainFile) String() string {
 	var out strings.Builder
 	p.each("", func(path string, f *plainFile) {
-		fmt.Fprintf(&out, "%s %d %o %x %d %08x %v\n", path, f.ino, f.mode, f.flags, len(f.data), codec.Checksum(f.data), f.xattrs)
+		fmt.Fprintf(&out, "%s %d %o %d %x %d %08x %v\n", path, f.ino, f.mode, f.uid, f.flags, len(f.data), codec.Checksum(f.data), f.xattrs)
 	})
 	return out.String()
 }
@@ -66,7 +67,7 @@ func readTree(v *Volume, ino Ino) (*plainFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &plainFile{ino: Ino(vfs.Ino(ino).InIndex()), mode: attr.Mode, flags: attr.Flags, xattrs: map[string]string{}}
+	p := &plainFile{ino: Ino(vfs.Ino(ino).InIndex()), mode: attr.Mode, uid: attr.UID, flags: attr.Flags, xattrs: map[string]string{}}
 	names, err := v.XattrNames(ino)
 	for _, name := range names {
 		value, failure := v.Xattr(ino, name)
@@ -116,6 +117,8 @@ type workload struct {
 	quotas map[Ino]int64
 	// days is the clock of followSchedule.
 	days int
+	// changedForUser counts the blocks that rewriteForUser has changed.
+	changedForUser int64
 }
 
 func newWorkload(r *rig, pick func(int) int) *workload {
@@ -136,8 +139,8 @@ func (w *workload) steps() map[string]func() {
 		"read": w.read, "seek": w.seek, "attributes": w.attributes, "hold": w.hold, "flags": w.changeFlags,
 		"snapshot": w.snapshot, "copy": w.copyRange, "copy more": w.copyRange, "policy": w.choosePolicy, "rewrite": w.rewrite,
 		"derive": w.derive, "train": w.train, "train more": w.train, "quota": w.changeQuota,
-		"schedule": w.followSchedule,
-		"sync":     func() { w.durably(w.Sync()) },
+		"schedule": w.followSchedule, "chown": w.changeOwner, "user's job": w.rewriteForUser,
+		"sync": func() { w.durably(w.Sync()) },
 		"maintenance": func() {
 			require.NoError(w.t, w.files.ReclaimDeleted(background))
 			switch w.pick(4) {

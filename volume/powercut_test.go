@@ -34,6 +34,8 @@ type history struct {
 	moments []moment
 	states  []string // the model after each step
 	seen    census   // the sum over all steps
+	// changedForUser is the workload's count at its end.
+	changedForUser int64
 }
 
 // record runs a workload, with a neighbour for an odd seed, and keeps every moment of its store. An operation for which lies is true does nothing.
@@ -92,6 +94,7 @@ func recordOn(t *testing.T, disk *memdisk.Disk, seed uint64, steps int, lies fun
 		h.states = append(h.states, w.state())
 		h.seen.add(w.census())
 	}
+	h.changedForUser = w.changedForUser
 	w.releaseAll()
 	w.close()
 	return h
@@ -192,6 +195,20 @@ func TestPowerCutLosesNothingAcknowledged(t *testing.T) {
 		require.False(t, t.Failed())
 	}
 	t.Logf("%d crash states", tried)
+}
+
+func TestPowerCutDuringAUsersJobLosesNothing(t *testing.T) {
+	seeds := uint64(1)
+	if thoroughTests {
+		seeds = 20
+	}
+	for seed := range seeds {
+		h := recordMostly(t, 2*seed, 120, honest, func(w *workload) {
+			[]func(){w.train, w.train, w.write, w.choosePolicy, w.changeOwner, w.rewriteForUser}[w.pick(6)]()
+		})
+		require.Positive(t, h.changedForUser)
+		require.NoError(t, h.firstFault(t, 1))
+	}
 }
 
 // Each flush is needed, and the test above would notice if one were left out.

@@ -282,7 +282,14 @@ func (d *Disk) Reserve(size int64) (int64, error) {
 	return size, nil
 }
 
-// Edit replaces a file's bytes, durably.
+// Written returns a copy of the bytes that have been written to a file.
+func (d *Disk) Written(name blockstore.Name) []byte {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return bytes.Clone(d.names[name].current)
+}
+
+// Edit replaces a file's bytes, durably. The file loses the space that was preallocated for it.
 func (d *Disk) Edit(name blockstore.Name, edit func([]byte) []byte) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
