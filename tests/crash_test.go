@@ -35,7 +35,8 @@ func TestKillsLoseNothingAcknowledged(t *testing.T) {
 	}
 	require.NoError(t, writeDurably(m.path("log"), nil))
 
-	for round := range rounds(12, 200) {
+	// On a busy machine, a round can end before each writer has had a turn.
+	for round := 0; round < rounds(12, 200) || round < 100 && min(logged, acknowledged[0], acknowledged[1]) == 0; round++ {
 		pid, root := m.stats().PID, m.open(".", os.O_RDONLY)
 		var writers sync.WaitGroup
 		for writer := range acknowledged {
