@@ -105,7 +105,7 @@ func runDaemon() {
 	}
 	var descriptors []uintptr
 	for _, file := range private.ServerOf(s).Devices() {
-		descriptors = append(descriptors, file.Fd())
+		check(must(file.SyscallConn()).Control(func(descriptor uintptr) { descriptors = append(descriptors, descriptor) }))
 	}
 	fmt.Println(string(must(json.Marshal(descriptors))))
 	for input.Scan() {
@@ -132,6 +132,10 @@ func obey(s *Server, command string) (state daemonState) {
 	case "withhold replies":
 		// A request that has changed the volume now stops at the end of its handler.
 		for i := range f.receipts {
+			// The last reply may have arrived before its receipt was dropped. Its reader must not be stopped too.
+			for f.receipts[i].count.Load() > 0 {
+				time.Sleep(time.Millisecond)
+			}
 			f.receipts[i].mu.Lock()
 		}
 	case "await change":
