@@ -65,7 +65,7 @@ func (m *mount) followAdvice(name, causeName string, tolerance float64) cause {
 
 func TestWhyBlamesASettingOnlyIfAnotherHelps(t *testing.T) {
 	const odd = "t/it's \x1b raw"
-	m := mounted(t)
+	m := mounted(t, "codec=zstd")
 	for _, name := range []string{odd, "t/old", "t/media"} {
 		require.NoError(t, os.MkdirAll(m.path(name), 0o755))
 		gpufs(t, "set", m.path(name), "codec=none").ok(t)
@@ -117,7 +117,7 @@ func TestWhyNamesAMountOptionForAnyUser(t *testing.T) {
 }
 
 func TestWhyFindsTinyFilesAndDuplicates(t *testing.T) {
-	m, random := mounted(t), rand.New(rand.NewPCG(1, 2))
+	m, random := mounted(t, "codec=zstd"), rand.New(rand.NewPCG(1, 2))
 	m.shell(`mkdir -p t/tiny twice`)
 	for i := range 400 {
 		record := fmt.Sprintf(`{"id": %d, "label": %d, "source": "camera %d", "license": "Creative Commons Attribution 4.0", `+
@@ -144,7 +144,7 @@ func TestWhyFindsTinyFilesAndDuplicates(t *testing.T) {
 }
 
 func TestWhyFindsCheckpointsThatCouldBeDeltas(t *testing.T) {
-	m, model := mounted(t), sample.NewModel(1, 4, 512<<10)
+	m, model := mounted(t, "codec=zstd"), sample.NewModel(1, 4, 512<<10)
 	m.shell(`mkdir run unrelated`)
 	for i := range uint64(3) {
 		m.write(fmt.Sprintf("run/%d.safetensors", i), model.Safetensors(""))
@@ -179,7 +179,7 @@ func TestWhyFindsWhatSnapshotsHoldOfATree(t *testing.T) {
 }
 
 func TestWhyOffersTheFeaturesThatAnOldStoreLacks(t *testing.T) {
-	m, model := unmounted(t).madeByTheRelease().start(), sample.NewModel(1, 4, 512<<10)
+	m, model := unmounted(t, "codec=zstd").madeByTheRelease().start(), sample.NewModel(1, 4, 512<<10)
 	m.shell(`mkdir run`)
 	m.write("run/1.safetensors", model.Safetensors(""))
 	m.write("run/2.safetensors", model.Next(2, 0.01).Safetensors(""))
