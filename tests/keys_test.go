@@ -460,7 +460,7 @@ func TestAPassphraseIsTypedWithoutEcho(t *testing.T) {
 
 	inTerminal(t, m.command("key", "remove", m.store), first).ok(t)
 	inTerminal(t, mount("defaults"), first).requireRefusal(t, 1, "the key is wrong")
-	inTerminal(t, mount("encrypt"), second).ok(t)
+	inTerminal(t, mount("encrypt"), "\bx\b"+second).ok(t)
 	m.requireHas("file", keptSecret)
 	m.unmount()
 	m.requireExports(m.store, "--key-file", keyFileNamed(t, "second"))

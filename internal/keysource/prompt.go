@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
@@ -45,7 +46,7 @@ func ask(question string) ([]byte, error) {
 	go func() {
 		// In canonical mode, a read returns at most one line.
 		line, err := bufio.NewReader(os.Stdin).ReadSlice('\n')
-		answered <- answer{bytes.TrimRight(line, "\r\n"), err}
+		answered <- answer{applyBackspaces(bytes.TrimRight(line, "\r\n")), err}
 	}()
 	select {
 	case a := <-answered:
@@ -56,6 +57,21 @@ func ask(question string) ([]byte, error) {
 	case <-signals:
 		return nil, errors.New("the prompt was interrupted, and nothing has changed")
 	}
+}
+
+// applyBackspaces edits a line in place. It is for a keyboard that sends ^H to a terminal that erases with another character.
+func applyBackspaces(line []byte) []byte {
+	edited := line[:0]
+	for _, b := range line {
+		if b == '\b' {
+			_, size := utf8.DecodeLastRune(edited)
+			edited = edited[:len(edited)-size]
+		} else {
+			edited = append(edited, b)
+		}
+	}
+	clear(line[len(edited):])
+	return edited
 }
 
 func askTwice(question string) ([]byte, error) {
