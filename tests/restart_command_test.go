@@ -420,6 +420,30 @@ func TestSupervisorOutlivesAnOldDaemonThatDiesDuringThePause(t *testing.T) {
 	m.requireHas("file", []byte("kept"))
 }
 
+func TestOldDaemonGoesOnIfTheSupervisorDiesDuringARestart(t *testing.T) {
+	m, p := onBucket(t, newBucketStore(t))
+	before := m.start().status()
+	// The old daemon commits once the new one is prepared.
+	stall, arrived, release := holdBack()
+	defer release()
+	p.inject(only(http.MethodPut, "/journal/", stall))
+	m.write("file", []byte("kept"))
+	restart := m.startCommand(t, "restart", m.point)
+	<-arrived
+	require.NoError(t, syscall.Kill(before.SupervisorPID, syscall.SIGKILL))
+	eventually(t, func() bool { return m.status().SupervisorPID == 0 })
+	p.inject(nil)
+	release()
+
+	require.Error(t, restart.Wait())
+	restart.awaitMessage("supervisor has died")
+	require.Equal(t, before.PID, m.daemonPID())
+	m.write("later", []byte("too"))
+	m.remount()
+	m.requireHas("file", []byte("kept"))
+	m.requireHas("later", []byte("too"))
+}
+
 func TestSignalWhileTheSupervisorReplacesItselfUnmounts(t *testing.T) {
 	needRoot(t)
 	needFolder(t)

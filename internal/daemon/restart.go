@@ -211,6 +211,10 @@ func (d *daemon) handOver() error {
 		err = api.Errorf(api.CodeBusy, "%s does not stop; try again later", cmp.Or(strings.Join(d.lifecycle.currentUsers(), ", "), "a command"))
 	} else if err = d.server.Drain(ctx); err != nil {
 		err = api.Errorf(api.CodeBusy, "a request is still waiting for the store (%v); try again later", err)
+	} else if d.link.IsLost() {
+		// The next daemon has left with its supervisor.
+		d.server.Resume()
+		err = api.Errorf(api.CodeNeedsMount, "%v; unmount and mount again", supervisor.ErrLost)
 	}
 	if err != nil {
 		d.lifecycle.resumeServing(d.ctx)

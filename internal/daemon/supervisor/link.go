@@ -148,6 +148,16 @@ func (l *Link) askUntil(done <-chan struct{}, m message) error {
 // Lost returns a channel that is closed when the supervisor has died.
 func (l *Link) Lost() <-chan struct{} { return l.lost }
 
+// IsLost reports whether the supervisor has died.
+func (l *Link) IsLost() bool {
+	select {
+	case <-l.lost:
+		return true
+	default:
+		return false
+	}
+}
+
 // DiedOfStopSignal reports whether a supervisor that is lost has died at a moment when it could not pass a stop signal on.
 func (l *Link) DiedOfStopSignal() bool { return l.isReexecuting.Load() }
 
