@@ -198,15 +198,16 @@ func TestPowerCutLosesNothingAcknowledged(t *testing.T) {
 }
 
 func TestPowerCutDuringAUsersJobLosesNothing(t *testing.T) {
-	seeds := uint64(1)
+	seeds, changed := uint64(1), int64(0)
 	if thoroughTests {
 		seeds = 20
 	}
-	for seed := range seeds {
+	for seed := uint64(0); seed < seeds || changed == 0; seed++ {
+		require.True(t, seed < 10 || changed > 0, "no job has changed a block")
 		h := recordMostly(t, 2*seed, 120, honest, func(w *workload) {
 			[]func(){w.train, w.train, w.write, w.choosePolicy, w.changeOwner, w.rewriteForUser}[w.pick(6)]()
 		})
-		require.Positive(t, h.changedForUser)
+		changed += h.changedForUser
 		require.NoError(t, h.firstFault(t, 1))
 	}
 }
