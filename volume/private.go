@@ -18,11 +18,7 @@ func (f *File) private() privateFile     { return privateFile{f} }
 func (m *Memory) private() privateMemory { return privateMemory{m} }
 
 func init() {
-	private.SetKeys = func(s interface {
-		Limit(int64, func() int64) error
-	}, keys *crypt.Keyring) {
-		s.(*Store).keys = keys
-	}
+	private.SetKeys = func(s private.DescribedStore, keys *crypt.Keyring) { s.(*Store).keys = keys }
 	private.SetBackup = func(s private.DescribedStore, backup *private.Backup) { s.(*Store).backup = backup }
 	private.StoreOf = func(s private.DescribedStore) *store.Store { return s.(*Store).internal() }
 	private.VolumeOf = func(v interface{ Freeze() error }) private.Volume { return v.(*Volume).private() }

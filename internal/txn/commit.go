@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/sys/wait"
 )
 
@@ -93,6 +94,18 @@ func (m *Manager) Commit(ctx context.Context, edit func(*Edit) error) error {
 	}
 	defer m.committing.Unlock()
 	return m.commitLocked(edit)
+}
+
+// CommitMoves gives each block the place of the payload at the same position, which has been appended and is still pinned.
+func (m *Manager) CommitMoves(ctx context.Context, refs []blocks.Ref, appended []blocks.Payload) error {
+	return m.Commit(ctx, func(e *Edit) error {
+		for i, ref := range refs {
+			if err := e.MoveBlock(ref.ID, blocks.PlaceOf(ref.Block), appended[i].Block); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }
 
 // commitLocked takes the steps that the package comment lists.

@@ -3,9 +3,7 @@ package txn
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
-	"io/fs"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/internal/store/intentlog"
@@ -107,11 +105,5 @@ func (m *Manager) ResealLog(ctx context.Context) error {
 		}
 	}
 	// After a power cut, a removed file that came back would need a key that is gone by then.
-	for _, kind := range []blockstore.Kind{blockstore.Journal, blockstore.Checkpoint, intentlog.Kind} {
-		// A store that has never had an intent log has no folder for one.
-		if err := m.Store.Disk.SyncNames(kind); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-	}
-	return nil
+	return m.syncNames(blockstore.Journal, blockstore.Checkpoint, intentlog.Kind)
 }

@@ -44,8 +44,11 @@ func (c *Claims) IsReserveShort(bytes int64) bool {
 }
 
 // SyncRemovals makes sure that a power cut brings back no file that was removed.
-func (m *Manager) SyncRemovals() error {
-	for _, kind := range blockstore.Kinds {
+func (m *Manager) SyncRemovals() error { return m.syncNames(blockstore.Kinds[:]...) }
+
+// syncNames passes over a kind of which the store has never had a file, and so has no folder.
+func (m *Manager) syncNames(kinds ...blockstore.Kind) error {
+	for _, kind := range kinds {
 		if err := m.Store.Disk.SyncNames(kind); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}

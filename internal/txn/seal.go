@@ -2,9 +2,12 @@ package txn
 
 import (
 	"context"
+	"maps"
+	"math"
 	"slices"
 
 	"github.com/gpufs/gpufs/index"
+	"github.com/gpufs/gpufs/internal/blocks"
 )
 
 // SegmentInfo describes a segment.
@@ -65,4 +68,14 @@ func (m *Manager) sealSome(ctx context.Context, listed, sealed []SegmentInfo) ([
 		}
 	}
 	return sealed, nil
+}
+
+// SealSegmentsOf keeps new payloads out of the segments of damaged blocks. One that has been deleted may still be open for appending.
+func (m *Manager) SealSegmentsOf(ctx context.Context, damaged []blocks.Ref) error {
+	segments := map[uint64]SegmentInfo{}
+	for _, ref := range damaged {
+		segments[ref.Segment] = SegmentInfo{Number: ref.Segment, Segment: index.Segment{LiveBytes: math.MaxInt64}}
+	}
+	_, err := m.SealSegments(ctx, slices.Collect(maps.Values(segments)))
+	return err
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/gpufs/gpufs/blockstore"
@@ -183,7 +182,7 @@ func (r *repair) store(ctx context.Context, refs []blocks.Ref, copies []goodCopy
 		return err
 	}
 	defer r.repairing.Unlock()
-	if err := r.sealSegmentsOf(ctx, refs); err != nil {
+	if err := r.txn.SealSegmentsOf(ctx, refs); err != nil {
 		return err
 	}
 	var same, others []int
@@ -207,18 +206,6 @@ func (r *repair) store(ctx context.Context, refs []blocks.Ref, copies []goodCopy
 	return r.encodeAgain(ctx, pick(refs, others), pick(copies, others))
 }
 
-// sealSegmentsOf keeps new payloads out of segments that have damage. One that has been deleted may still be open for appending.
-func (r *repair) sealSegmentsOf(ctx context.Context, refs []blocks.Ref) error {
-	var segments []txn.SegmentInfo
-	for _, ref := range refs {
-		if !slices.ContainsFunc(segments, func(s txn.SegmentInfo) bool { return s.Number == ref.Segment }) {
-			segments = append(segments, txn.SegmentInfo{Number: ref.Segment, Segment: index.Segment{LiveBytes: math.MaxInt64}})
-		}
-	}
-	_, err := r.txn.SealSegments(ctx, segments)
-	return err
-}
-
 // putBack appends payloads, and commits their places as the cleaner would.
 func (r *repair) putBack(ctx context.Context, refs []blocks.Ref, payloads []blocks.Payload) error {
 	if len(refs) == 0 {
@@ -234,14 +221,7 @@ func (r *repair) putBack(ctx context.Context, refs []blocks.Ref, payloads []bloc
 		return err
 	}
 	defer r.txn.Blocks.Unpin(places)
-	err = r.txn.Commit(ctx, func(e *txn.Edit) error {
-		for i, ref := range refs {
-			if err := e.MoveBlock(ref.ID, blocks.PlaceOf(ref.Block), payloads[i].Block); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	err = r.txn.CommitMoves(ctx, refs, payloads)
 	if err == nil {
 		r.count(refs)
 	}

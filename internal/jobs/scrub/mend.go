@@ -5,14 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 
 	"github.com/gpufs/gpufs/blockstore"
 	"github.com/gpufs/gpufs/index"
 	"github.com/gpufs/gpufs/internal/blocks"
 	"github.com/gpufs/gpufs/internal/jobs/heal"
-	"github.com/gpufs/gpufs/internal/txn"
 )
 
 var errFrozen = errors.New("the mount is read-only; run mount -o remount,rw on it, and scrub again")
@@ -81,7 +79,7 @@ func (s *scrub) rescue(ctx context.Context, damaged []blocks.Ref) error {
 	if !s.healer.MayWrite() {
 		return nil
 	}
-	if err := s.endAppendsTo(ctx, damaged); err != nil {
+	if err := s.txn.SealSegmentsOf(ctx, damaged); err != nil {
 		return err
 	}
 	payloads := make([]blocks.Payload, len(damaged))
@@ -108,24 +106,7 @@ func (s *scrub) rescue(ctx context.Context, damaged []blocks.Ref) error {
 	}
 	defer s.txn.Blocks.Unpin(places)
 	// The payloads must stay pinned until their commit has ended.
-	return s.txn.Commit(context.WithoutCancel(ctx), func(e *txn.Edit) error {
-		for i, ref := range rescued {
-			if err := e.MoveBlock(ref.ID, blocks.PlaceOf(ref.Block), intact[i].Block); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-}
-
-// endAppendsTo keeps mended blocks out of the segments of damaged ones, whose files may have been deleted.
-func (s *scrub) endAppendsTo(ctx context.Context, damaged []blocks.Ref) error {
-	segments := map[uint64]txn.SegmentInfo{}
-	for _, ref := range damaged {
-		segments[ref.Segment] = txn.SegmentInfo{Number: ref.Segment, Segment: index.Segment{LiveBytes: math.MaxInt64}}
-	}
-	_, err := s.txn.SealSegments(ctx, slices.Collect(maps.Values(segments)))
-	return err
+	return s.txn.CommitMoves(context.WithoutCancel(ctx), rescued, intact)
 }
 
 // heal fetches blocks from the backup, and notes why that has not worked for some.
