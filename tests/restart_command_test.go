@@ -2,6 +2,7 @@ package tests
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"fmt"
 	"io"
 	"net"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -295,6 +297,23 @@ func TestRestartsThatWaitForTheNextDaemonEnd(t *testing.T) {
 		require.False(t, t.Failed())
 	}
 	m.requireHas("file", []byte("kept"))
+}
+
+// A client that could still connect to the old socket would be cut off once the supervisor lets go of that.
+func TestTheSocketFromBeforeARestoreRefusesClientsAtOnce(t *testing.T) {
+	m := mounted(t)
+	m.snapshot("create", "s")
+	table, err := os.ReadFile("/proc/net/unix")
+	require.NoError(t, err)
+	old := regexp.MustCompile(fmt.Sprintf(`@gpufs/\S+/at=%.6x/\S+`, sha256.Sum256([]byte(m.point)))).FindString(string(table))
+	require.NotEmpty(t, old)
+	supervisor := m.status().SupervisorPID
+	require.NoError(t, syscall.Kill(supervisor, syscall.SIGSTOP))
+	defer func() { require.NoError(t, syscall.Kill(supervisor, syscall.SIGCONT)) }()
+	m.snapshot("restore", "s")
+
+	_, err = net.Dial("unix", old)
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 }
 
 func TestUnmountDuringARestart(t *testing.T) {

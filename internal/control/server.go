@@ -75,7 +75,7 @@ func Handle[Args, Result any](s *Server, command api.Command[Args, Result], run 
 	}}
 }
 
-// Listen opens the socket for a mount, and closes that of the mount before, if there was one. If the location is empty,
+// Listen opens the socket for a mount. If there was one before, the caller must pass that to Retire. If the location is empty,
 // clients cannot find the daemon by its store. Calls of Listen, ListenOn and Suspend must not overlap.
 func (s *Server) Listen(m mounttable.Mount, location store.Location) error {
 	name, err := newSocketName(m, location)
@@ -87,11 +87,19 @@ func (s *Server) Listen(m mounttable.Mount, location store.Location) error {
 		return err
 	}
 	s.Suspend()
-	_ = s.socket.Close() // It is nil at first.
 	s.listener = listener
 	go s.accept(listener, name)
 	s.socket, err = listener.File()
 	return err
+}
+
+// Retire closes a socket that Listen has replaced, or does nothing for nil. It refuses clients from then on, even while another
+// process still has it open.
+func Retire(socket *os.File) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) }) // It cannot fail for a Unix socket.
+		_ = socket.Close()
+	}
 }
 
 // Socket returns the listening socket, which stays the Server's. While another process holds it open, clients wait instead

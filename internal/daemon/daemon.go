@@ -218,10 +218,16 @@ func (d *daemon) listen() error {
 	if d.config.Options.ReadOnly() && location.AllowsReadersBesideWriter() {
 		location = ""
 	}
+	old := d.control.Socket()
 	if err := d.control.Listen(d.mount, location); err != nil {
 		return err
 	}
-	return d.entrust()
+	if err := d.entrust(); err != nil {
+		return err
+	}
+	// Until now, a daemon that followed a crash would have inherited the old socket.
+	control.Retire(old)
+	return nil
 }
 
 func (d *daemon) serveMetrics() {
